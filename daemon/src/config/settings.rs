@@ -1,0 +1,107 @@
+//! The effective settings, checked and with every default filled in.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Settings {
+    pub socket: PathBuf,
+    /// A group whose members may open the socket too.
+    pub socket_group: Option<String>,
+    pub state_dir: PathBuf,
+    pub runtime: RuntimeChoice,
+    /// `None`: the image that `emberd image build` made, else the stock one.
+    pub image: Option<String>,
+    /// The embedded runtime's interpreter: a path, or a name on `PATH`.
+    pub python: PathBuf,
+    /// Whether the embedded runtime uses cgroups.
+    pub cgroups: CgroupChoice,
+    /// The profile of requests that name none.
+    pub profile: Option<String>,
+    /// `None`: the fastest that the host supports.
+    pub reuse: Option<Reuse>,
+    /// Live sessions and runs together.
+    pub max_sandboxes: usize,
+    /// The name of the user inside a sandbox.
+    pub user: String,
+    /// The most that a request may ask for.
+    pub max_timeout: Duration,
+    pub max_memory_bytes: u64,
+    pub pool: PoolSettings,
+    /// The built-in profiles and the operator's.
+    pub profiles: BTreeMap<String, Profile>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RuntimeChoice {
+    Auto,
+    Docker,
+    Podman,
+    Embedded,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum CgroupChoice {
+    /// Where the daemon may; otherwise the agent's watchdog enforces the limits.
+    Auto,
+    Required,
+    Off,
+}
+
+/// What becomes of a container after a request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reuse {
+    Recycle,
+    Never,
+}
+
+/// The shape of each profile's pool.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct PoolSettings {
+    /// Containers kept however idle the daemon is.
+    pub size: usize,
+    /// Idle containers kept thawed; the rest are paused.
+    pub thawed: usize,
+    /// Requests that may wait for a container.
+    pub queue: usize,
+    /// How long a container beyond `thawed` stays idle before it is paused.
+    pub pause_after: Duration,
+    /// How long a container beyond `size` stays idle before it is destroyed.
+    pub shrink_after: Duration,
+    /// A container is destroyed after this many requests, or at this age.
+    pub max_uses: u64,
+    pub max_age: Duration,
+}
+
+/// A kind of sandbox. Each profile has its own pool.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Profile {
+    pub name: String,
+    /// Modules that the template imports ahead of time.
+    pub preload: Vec<String>,
+    pub limits: Limits,
+}
+
+/// A profile's limits. A request may set its own time and memory, up to the ceilings.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Limits {
+    pub timeout: Duration,
+    pub memory_bytes: u64,
+    /// In thousandths of a processor.
+    pub millicpus: u32,
+    pub processes: u32,
+    /// For each scratch folder.
+    pub disk_bytes: u64,
+    /// For each of stdout and stderr.
+    pub output_bytes: u64,
+}
+
+impl Reuse {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Recycle => "recycle",
+            Self::Never => "never",
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! The emberd daemon and its command line. Imports point down this list:
+//!
+//! - `cli`: the commands, which are clients of the daemon
+//! - `front`: the socket; translation only, no policy
+//! - `service`: runs and admission, the one API behind every front
+//! - `pool`: the life cycle of containers
+//! - `runtime`: containers, from an engine or from namespaces
+//!
+//! `config` and `telemetry` stand beside them.
+
+pub mod config;

@@ -1,0 +1,161 @@
+//! A client for the daemon's unix socket.
+
+use std::future::{self, Future};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+
+use crate::codec::{self, CHUNK, FrameError, FrameReader};
+use crate::handshake::{self, HandshakeError};
+use crate::socket::{ClientFrame, DaemonStatus, INPUT_WINDOW, ServerFrame, StopWhen};
+use crate::{Event, Failure, Outcome, Output, RunRequest, Script};
+
+/// Why a call got no answer. After anything but [`ClientError::Failed`], connect again.
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("cannot connect to {}", path.display())]
+    Connect { path: PathBuf, source: io::Error },
+    #[error(transparent)]
+    Handshake(#[from] HandshakeError),
+    #[error(transparent)]
+    Frame(#[from] FrameError),
+    #[error("the daemon closed the connection before it answered")]
+    Closed,
+    #[error("the daemon sent a frame that does not answer the request")]
+    Unexpected,
+    #[error("cannot read the input")]
+    Input(#[source] io::Error),
+    #[error("cannot deliver the output")]
+    Output(#[source] io::Error),
+    #[error(transparent)]
+    Failed(#[from] Failure),
+}
+
+/// How a script ended, and all that it emitted.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RunResult {
+    pub outcome: Outcome,
+    pub output: Output,
+}
+
+/// One connection, which carries one request at a time. Dropping it cancels that request.
+#[derive(Debug)]
+pub struct Client {
+    reader: FrameReader<OwnedReadHalf>,
+    writer: OwnedWriteHalf,
+    /// Whole frames not yet written. Reading goes on meanwhile, so neither side blocks the other.
+    unsent: Vec<u8>,
+}
+
+impl Client {
+    pub async fn connect(path: impl AsRef<Path>) -> Result<Self, ClientError> {
+        let path = path.as_ref();
+        let mut stream = UnixStream::connect(path)
+            .await
+            .map_err(|source| ClientError::Connect { path: path.to_owned(), source })?;
+        handshake::exchange(&mut stream).await?;
+        let (reader, writer) = stream.into_split();
+        Ok(Self { reader: FrameReader::new(reader), writer, unsent: Vec::new() })
+    }
+
+    /// Runs a script in a fresh sandbox and collects its output.
+    pub async fn run(&mut self, script: Script) -> Result<RunResult, ClientError> {
+        let (request, input) = script.into_parts();
+        let mut output = Output::default();
+        let collect = |event| {
+            output.push(event);
+            Ok(())
+        };
+        let outcome = self.run_streaming(request, &input[..], collect, future::pending()).await?;
+        Ok(RunResult { outcome, output })
+    }
+
+    /// Runs a script, reading `input` only as fast as the sandbox takes it, and passing on each
+    /// event as it comes. If `cancel` completes first, the outcome is `cancelled`.
+    pub async fn run_streaming(
+        &mut self,
+        request: RunRequest,
+        input: impl AsyncRead + Unpin,
+        on_event: impl FnMut(Event) -> io::Result<()>,
+        cancel: impl Future<Output = ()>,
+    ) -> Result<Outcome, ClientError> {
+        match self.exchange(ClientFrame::Run(request), input, on_event, cancel).await? {
+            ServerFrame::Finished(outcome) => Ok(outcome),
+            _ => Err(ClientError::Unexpected),
+        }
+    }
+
+    pub async fn status(&mut self) -> Result<DaemonStatus, ClientError> {
+        match self.ask(ClientFrame::Status).await? {
+            ServerFrame::Status(status) => Ok(status),
+            _ => Err(ClientError::Unexpected),
+        }
+    }
+
+    /// Stops the daemon, and waits until it has cleaned up.
+    pub async fn stop(mut self, when: StopWhen) -> Result<(), ClientError> {
+        if self.ask(ClientFrame::Stop(when)).await? != ServerFrame::Done {
+            return Err(ClientError::Unexpected);
+        }
+        while let Ok(Some(_)) = self.reader.next::<ServerFrame>().await {}
+        Ok(())
+    }
+
+    /// Sends a request that has neither input nor events.
+    async fn ask(&mut self, request: ClientFrame) -> Result<ServerFrame, ClientError> {
+        self.exchange(request, tokio::io::empty(), |_| Ok(()), future::pending()).await
+    }
+
+    /// Sends `request` and its input, and returns the frame that ends it.
+    async fn exchange(
+        &mut self,
+        request: ClientFrame,
+        mut input: impl AsyncRead + Unpin,
+        mut on_event: impl FnMut(Event) -> io::Result<()>,
+        cancel: impl Future<Output = ()>,
+    ) -> Result<ServerFrame, ClientError> {
+        self.queue(&request)?;
+        let mut cancel = pin!(cancel);
+        let mut credit = INPUT_WINDOW as usize;
+        let (mut input_open, mut cancelled) = (true, false);
+        let mut chunk = Vec::with_capacity(CHUNK);
+        loop {
+            let mut allowed = (&mut input).take(credit.min(CHUNK) as u64);
+            // Input that is at hand goes first, so that a short request takes one write.
+            tokio::select! {
+                biased;
+                read = allowed.read_buf(&mut chunk), if input_open && credit > 0 => {
+                    let count = read.map_err(ClientError::Input)?;
+                    credit -= count;
+                    input_open = count > 0;
+                    let frame = ClientFrame::Input(chunk.clone());
+                    self.queue(if input_open { &frame } else { &ClientFrame::InputEnd })?;
+                    chunk.clear();
+                }
+                () = &mut cancel, if !cancelled => {
+                    cancelled = true;
+                    self.queue(&ClientFrame::Cancel)?;
+                }
+                written = self.writer.write(&self.unsent), if !self.unsent.is_empty() => {
+                    // A daemon that has stopped reading may still have said why.
+                    self.unsent.drain(..written.unwrap_or(self.unsent.len()));
+                }
+                frame = self.reader.next() => match frame?.ok_or(ClientError::Closed)? {
+                    ServerFrame::Event(event) => on_event(event).map_err(ClientError::Output)?,
+                    ServerFrame::Credit(bytes) => credit += bytes as usize,
+                    ServerFrame::Failed(failure) => return Err(failure.into()),
+                    last => return Ok(last),
+                },
+            }
+        }
+    }
+
+    fn queue(&mut self, frame: &ClientFrame) -> Result<(), FrameError> {
+        self.unsent.extend(codec::encode(frame)?);
+        Ok(())
+    }
+}

@@ -1,0 +1,157 @@
+//! What the daemon and an agent say to each other.
+
+use std::time::Duration;
+
+use crate::codec::{Decode, Encode};
+use crate::{Event, Failure, InputFile, Outcome};
+
+/// Fixed places inside a container.
+pub mod paths {
+    /// The agent and its Python package, read-only.
+    pub const PAYLOAD: &str = "/.emberd/bin";
+    pub const AGENT: &str = "/.emberd/bin/emberd-agent";
+    /// Where an engine's container finds the daemon. It accepts one connection, the agent's.
+    pub const LINK: &str = "/.emberd/link";
+    /// The container's own cgroup, read-only.
+    pub const CGROUP: &str = "/sys/fs/cgroup";
+    /// The working directory and home.
+    pub const WORKDIR: &str = "/sandbox";
+    /// The folders that a sandbox may write.
+    pub const SCRATCH: [&str; 3] = [WORKDIR, "/tmp", "/dev/shm"];
+}
+
+/// The user and group id of everything in a container. No distribution hands this one out.
+pub const SANDBOX_ID: u32 = 61_000;
+
+/// The most files that a result lists.
+pub const MAX_LISTED_FILES: usize = 10_000;
+
+/// The first frame: everything that is fixed for the life of a container.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub struct Setup {
+    /// The outer wall, where the agent has to build it because no engine did.
+    pub wall: Option<Wall>,
+    /// Whether each sandbox gets namespaces of its own. Otherwise the container is the sandbox.
+    pub nested: bool,
+    /// The interpreter, as a path or a name on `PATH`.
+    pub python: String,
+    /// The whole environment of the template, and so of every sandbox.
+    pub env: Vec<(String, String)>,
+    pub preload: Vec<String>,
+    /// The seccomp program for sandboxes, as the kernel takes it.
+    pub syscall_filter: Vec<u8>,
+    /// Whether the cgroup at [`paths::CGROUP`] is the container's own and enforces its limits.
+    pub has_cgroup: bool,
+    pub limits: ContainerLimits,
+}
+
+/// The root of an embedded container.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
+pub struct Wall {
+    /// In order: a later entry may lie inside an earlier one.
+    pub entries: Vec<RootEntry>,
+}
+
+/// One thing in the root of an embedded container.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub enum RootEntry {
+    Mount(Mount),
+    Link { path: String, target: String },
+    File { path: String, contents: String },
+}
+
+/// A file or folder of the host, shown inside a container.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub struct Mount {
+    pub source: String,
+    pub target: String,
+    pub writable: bool,
+}
+
+/// The limits that no request can change.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub struct ContainerLimits {
+    /// In thousandths of a processor.
+    pub millicpus: u32,
+    /// A sandbox's processes and threads together.
+    pub processes: u32,
+    /// For each scratch folder.
+    pub disk_bytes: u64,
+}
+
+impl ContainerLimits {
+    /// The files and folders that each scratch folder may hold: one for each page.
+    pub fn files(&self) -> u64 {
+        (self.disk_bytes / 4096).max(64)
+    }
+
+    /// The tmpfs options of a scratch folder.
+    pub fn scratch_options(&self) -> String {
+        format!("size={},nr_inodes={}", self.disk_bytes, self.files())
+    }
+
+    /// A sandbox's processes and emberd's own: the agent and, where `nested`, the builder, the
+    /// template and the init.
+    pub fn all_processes(&self, nested: bool) -> u32 {
+        self.processes + if nested { 4 } else { 1 }
+    }
+}
+
+/// Names a sandbox within its container.
+pub type SandboxId = u64;
+
+/// From the daemon. Each channel starts with an operation; only [`ToAgent::Input`] follows one.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub enum ToAgent {
+    /// Answered by [`FromAgent::Greeting`] once the template has loaded.
+    Greet,
+    /// Makes a confined sandbox, after checking that nothing is left of the one it replaces.
+    /// Answered by [`FromAgent::Spare`].
+    Prepare { replacing: Option<SandboxId> },
+    /// Answered by events, then [`FromAgent::Finished`].
+    Run(SandboxId, Job),
+    /// Ends what the sandbox is running as `cancelled`. Not answered.
+    Cancel(SandboxId),
+    /// Part of an operation's input, which ends when the daemon closes its half of the channel.
+    Input(Vec<u8>),
+}
+
+/// A run, with every default filled in.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub struct Job {
+    pub code: Vec<u8>,
+    pub args: Vec<String>,
+    pub env: Vec<(String, String)>,
+    pub files: Vec<InputFile>,
+    pub budget: Budget,
+    pub return_file_data: bool,
+}
+
+/// The limits that a request may set.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub struct Budget {
+    pub timeout: Duration,
+    pub cpu_timeout: Option<Duration>,
+    pub memory_bytes: u64,
+}
+
+/// From an agent.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub enum FromAgent {
+    Greeting(Greeting),
+    Spare(SandboxId),
+    /// The files are in place and the clock is running. Sent only for a job that has files.
+    Started,
+    Event(Event),
+    Finished(Outcome),
+    /// Can stand in for any last message.
+    Failed(Failure),
+}
+
+/// What a container turned out to hold.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub struct Greeting {
+    pub python_version: String,
+    /// The memory that the container uses with no sandbox in it.
+    pub baseline_bytes: u64,
+}

@@ -1,0 +1,10 @@
+//! The protocol between the daemon and an agent, over one plain byte stream.
+//!
+//! The daemon sends a [`Setup`] frame. After it, the stream carries many channels (see [`Link`]),
+//! one for each operation. Both ends come from the same build, so there are no versions.
+
+mod messages;
+mod mux;
+
+pub use messages::*;
+pub use mux::{Channel, Incoming, Link, LinkError, Receiver, Sender, Side};
