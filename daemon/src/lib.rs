@@ -6,6 +6,7 @@
 //! - `pool`: the life cycle of containers
 //! - `runtime`: containers, from an engine or from namespaces
 //!
-//! `config` and `telemetry` stand beside them.
+//! `config`, `json` and `telemetry` stand beside them.
 
 pub mod config;
+pub mod json;

@@ -1,0 +1,7 @@
+//! Requests and results as JSON, kept apart from the wire types so that each can change alone.
+
+mod request;
+mod result;
+
+pub use request::RunRequest;
+pub use result::RunResult;

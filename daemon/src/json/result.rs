@@ -1,0 +1,228 @@
+//! The result of a run.
+
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use emberd_proto::{self as wire, Outcome, Output, Status};
+use serde::Serialize;
+
+/// How a program ended, and everything that it emitted.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct RunResult {
+    request_id: String,
+    status: &'static str,
+    /// Null where emberd ended the program or never started it, so that it has no code of its own.
+    exit_code: Option<u8>,
+    stdout: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stdout_base64: Option<String>,
+    stderr: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stderr_base64: Option<String>,
+    truncated: bool,
+    error: Option<Error>,
+    /// A cell's last expression. A run has none.
+    value: Option<String>,
+    images: Vec<Image>,
+    files: Vec<File>,
+    limits_hit: Vec<LimitHit>,
+    usage: Usage,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+struct Error {
+    name: String,
+    message: String,
+    traceback: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+struct Image {
+    format: String,
+    data: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+struct File {
+    path: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    path_base64: Option<String>,
+    size: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    data: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+struct LimitHit {
+    limit: &'static str,
+    value: u64,
+    message: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+struct Usage {
+    queue_ms: f64,
+    wall_ms: f64,
+    cpu_ms: f64,
+    peak_memory_bytes: u64,
+}
+
+impl RunResult {
+    pub fn new(outcome: Outcome, output: Output) -> Self {
+        let has_no_code = outcome.exit.is_none()
+            && matches!(outcome.status, Status::Timeout | Status::Cancelled | Status::Rejected);
+        let (stdout, stdout_base64) = text_and_exact_bytes(output.stdout);
+        let (stderr, stderr_base64) = text_and_exact_bytes(output.stderr);
+        Self {
+            exit_code: (!has_no_code).then(|| outcome.exit_code()),
+            request_id: outcome.request_id,
+            status: outcome.status.name(),
+            stdout,
+            stdout_base64,
+            stderr,
+            stderr_base64,
+            truncated: outcome.truncated,
+            error: outcome.error.map(Error::from),
+            value: None,
+            images: output.images.into_iter().map(Image::from).collect(),
+            files: output.files.into_iter().map(File::from).collect(),
+            limits_hit: outcome.limits_hit.into_iter().map(LimitHit::from).collect(),
+            usage: outcome.usage.into(),
+        }
+    }
+}
+
+/// `bytes` as text and, only where that loses something, as base64 too.
+fn text_and_exact_bytes(bytes: Vec<u8>) -> (String, Option<String>) {
+    match String::from_utf8(bytes) {
+        Ok(text) => (text, None),
+        Err(error) => {
+            let bytes = error.as_bytes();
+            (String::from_utf8_lossy(bytes).into_owned(), Some(BASE64_STANDARD.encode(bytes)))
+        }
+    }
+}
+
+impl From<wire::ErrorInfo> for Error {
+    fn from(wire::ErrorInfo { name, message, traceback }: wire::ErrorInfo) -> Self {
+        Self { name, message, traceback }
+    }
+}
+
+impl From<wire::Image> for Image {
+    fn from(image: wire::Image) -> Self {
+        Self { format: image.format, data: BASE64_STANDARD.encode(image.data) }
+    }
+}
+
+impl From<wire::OutputFile> for File {
+    fn from(file: wire::OutputFile) -> Self {
+        let (path, path_base64) = text_and_exact_bytes(file.path);
+        let data = file.data.map(|data| BASE64_STANDARD.encode(data));
+        Self { path, path_base64, size: file.size, data }
+    }
+}
+
+impl From<wire::LimitHit> for LimitHit {
+    fn from(hit: wire::LimitHit) -> Self {
+        Self { limit: hit.limit.name(), value: hit.value, message: hit.to_string() }
+    }
+}
+
+impl From<wire::Usage> for Usage {
+    fn from(usage: wire::Usage) -> Self {
+        Self {
+            queue_ms: milliseconds(usage.queue),
+            wall_ms: milliseconds(usage.wall),
+            cpu_ms: milliseconds(usage.cpu),
+            peak_memory_bytes: usage.peak_memory_bytes,
+        }
+    }
+}
+
+/// To the microsecond, so that the number prints short.
+fn milliseconds(duration: Duration) -> f64 {
+    (duration.as_secs_f64() * 1e6).round() / 1e3
+}
+
+#[cfg(test)]
+mod tests {
+    use emberd_proto::{Exit, Limit, OutputFile};
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn to_json(outcome: Outcome, output: Output) -> Value {
+        serde_json::to_value(RunResult::new(outcome, output)).unwrap()
+    }
+
+    #[test]
+    fn a_plain_run_has_every_documented_field_and_no_base64() {
+        let usage = wire::Usage {
+            queue: Duration::ZERO,
+            wall: Duration::from_nanos(400_100),
+            cpu: Duration::from_micros(300),
+            peak_memory_bytes: 1_200_000,
+        };
+        let outcome = Outcome { request_id: "r1".into(), usage, ..Outcome::new(Status::Ok) };
+        let output = Output { stdout: "hé\n".into(), ..Output::default() };
+        let expected = json!({
+            "request_id": "r1", "status": "ok", "exit_code": 0, "stdout": "hé\n", "stderr": "",
+            "truncated": false, "error": null, "value": null, "images": [], "files": [],
+            "limits_hit": [],
+            "usage": {"queue_ms": 0.0, "wall_ms": 0.4, "cpu_ms": 0.3, "peak_memory_bytes": 1_200_000},
+        });
+        assert_eq!(to_json(outcome, output), expected);
+    }
+
+    #[test]
+    fn bytes_that_are_not_utf8_are_kept_exactly() {
+        let output = Output {
+            stdout: b"a\xff".into(),
+            stderr: b"\xfe".into(),
+            images: vec![wire::Image { format: "png".into(), data: b"\x89PNG".into() }],
+            files: vec![
+                OutputFile { path: b"\xe9.txt".into(), size: 2, data: Some(b"hi".into()) },
+                OutputFile { path: b"big".into(), size: 9, data: None },
+            ],
+        };
+        let result = to_json(Outcome::new(Status::Ok), output);
+        assert_eq!(result["stdout"], "a\u{fffd}");
+        assert_eq!(result["stdout_base64"], "Yf8=");
+        assert_eq!(result["stderr_base64"], "/g==");
+        assert_eq!(result["images"], json!([{"format": "png", "data": "iVBORw=="}]));
+        let files = json!([
+            {"path": "\u{fffd}.txt", "path_base64": "6S50eHQ=", "size": 2, "data": "aGk="},
+            {"path": "big", "size": 9},
+        ]);
+        assert_eq!(result["files"], files);
+    }
+
+    #[test]
+    fn the_exit_code_is_null_only_where_the_program_has_none() {
+        for (status, exit, expected) in [
+            (Status::Error, Some(Exit::Code(3)), json!(3)),
+            (Status::Killed, Some(Exit::Signal(11)), json!(139)),
+            (Status::MemoryLimit, None, json!(137)),
+            (Status::Timeout, Some(Exit::Signal(9)), json!(124)),
+            (Status::Timeout, None, Value::Null),
+            (Status::Cancelled, None, Value::Null),
+            (Status::Rejected, None, Value::Null),
+        ] {
+            let result = to_json(Outcome { exit, ..Outcome::new(status) }, Output::default());
+            assert_eq!(result["exit_code"], expected, "{status:?} with {exit:?}");
+        }
+    }
+
+    #[test]
+    fn a_limit_is_named_with_its_value() {
+        let hit = wire::LimitHit { limit: Limit::Time, value: 2500 };
+        let error = Some(wire::ErrorInfo::new("TimeoutError", hit));
+        let outcome = Outcome { error, limits_hit: vec![hit], ..Outcome::new(Status::Timeout) };
+        let result = to_json(outcome, Output::default());
+        let message = "the time limit of 2.5 s was reached";
+        let (hits, error) = (&result["limits_hit"], &result["error"]);
+        assert_eq!(hits, &json!([{"limit": "time", "value": 2500, "message": message}]));
+        assert_eq!(error, &json!({"name": "TimeoutError", "message": message, "traceback": []}));
+    }
+}
