@@ -1,0 +1,84 @@
+//! The binary in one mode, and the daemon that tests share in that mode.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::{env, thread};
+
+use parking_lot::Mutex;
+
+use crate::{Daemon, Home, IntoScript, Mode, Ran, Running, engine};
+
+/// A value in the environment of every daemon, which no sandbox may find.
+pub const CANARY: &str = "canary-in-the-daemons-environment";
+
+/// The binary under test, in one [`Mode`].
+#[derive(Debug)]
+pub struct Rig {
+    binary: PathBuf,
+    pub mode: Mode,
+}
+
+impl Rig {
+    pub fn new(binary: impl Into<PathBuf>, mode: Mode) -> Self {
+        Self { binary: binary.into(), mode }
+    }
+
+    pub fn binary(&self) -> &Path {
+        &self.binary
+    }
+
+    /// Whether this machine can run the mode. Where it cannot, says so loudly; in CI, panics.
+    pub fn is_available(&self) -> bool {
+        if !self.mode.has_engine() || engine::answers() {
+            return true;
+        }
+        assert!(env::var_os("CI").is_none(), "no Docker engine answers, and CI may skip nothing");
+        let test = thread::current();
+        // libtest captures `eprintln!`, but not a write to the stream itself.
+        let _ = writeln!(io::stderr(), "SKIPPED, no Docker engine: {}", test.name().unwrap_or("?"));
+        false
+    }
+
+    /// Fresh folders and settings for this mode, with no daemon yet.
+    pub fn home(&self) -> Home {
+        if self.mode.has_engine() {
+            engine::ensure_image(&self.binary);
+        }
+        Home::new(&self.binary, self.mode)
+    }
+
+    /// The daemon that lives until this process ends. Its profiles are in `shared.toml`.
+    pub fn shared(&self) -> &'static Daemon {
+        self.slot().get_or_init(|| {
+            self.home().set("EMBERD_POOL_SIZE", "2").config(include_str!("shared.toml")).serve()
+        })
+    }
+
+    /// [`Daemon::run`] on the shared daemon.
+    #[track_caller]
+    pub fn run(&self, script: impl IntoScript) -> Ran {
+        self.shared().run(script)
+    }
+
+    /// [`Daemon::start`] on the shared daemon.
+    pub fn start(&self, script: impl IntoScript) -> Running {
+        self.shared().start(script)
+    }
+
+    fn slot(&self) -> &'static OnceLock<Daemon> {
+        static SLOTS: Mutex<BTreeMap<Mode, &OnceLock<Daemon>>> = Mutex::new(BTreeMap::new());
+        SLOTS.lock().entry(self.mode).or_insert_with(|| Box::leak(Box::default()))
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if thread::panicking()
+            && let Some(daemon) = self.slot().get()
+        {
+            daemon.show_log();
+        }
+    }
+}
