@@ -10,3 +10,4 @@
 
 pub mod config;
 pub mod json;
+pub mod runtime;
