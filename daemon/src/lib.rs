@@ -11,3 +11,4 @@
 pub mod config;
 pub mod json;
 pub mod runtime;
+pub mod telemetry;

@@ -1,5 +1,66 @@
 //! Settings: what they are, and where they come from.
+//!
+//! `layers` gathers the text that flags, variables and files offer. `table` has a row for each
+//! setting, which `reader` fills from the first layer that names it, with a parser from `kinds`.
+//! `checks` then looks at the settings together.
 
+mod checks;
+mod entry;
+mod files;
+mod kinds;
+mod layers;
+mod machine;
+mod reader;
 mod settings;
+mod table;
+#[cfg(test)]
+mod tests;
 
+use std::path::PathBuf;
+
+use emberd_proto::Failure;
+
+pub use entry::{Entry, Origin, Scope};
+use machine::Machine;
+use reader::Reader;
 pub use settings::*;
+
+/// What the command line adds to the environment and the usual files.
+#[derive(Debug, Clone, Default)]
+pub struct Sources {
+    /// Read in place of the user's and the system's `emberd.toml`.
+    pub config_file: Option<PathBuf>,
+    /// Read in place of `./.env`. Turns the aliases on.
+    pub env_file: Option<PathBuf>,
+    /// Whether this is `emberd serve`, which reads `./.env` and the aliases.
+    pub serve: bool,
+    /// Values from flags, each under its TOML key.
+    pub flags: Vec<(&'static str, String)>,
+}
+
+/// The effective settings, and an account of each.
+#[derive(Debug, Clone)]
+pub struct Loaded {
+    pub settings: Settings,
+    pub entries: Vec<Entry>,
+}
+
+/// Reads and checks the settings of this process.
+pub fn load(sources: &Sources) -> Result<Loaded, Failure> {
+    load_on(&Machine::current(), sources)
+}
+
+fn load_on(machine: &Machine, sources: &Sources) -> Result<Loaded, Failure> {
+    let mut reader = Reader::new(machine, layers::gather(machine, sources)?);
+    let settings = table::read(&mut reader, machine)?;
+    let loaded = Loaded { settings, entries: reader.finish()? };
+    checks::check(&loaded, sources.serve)?;
+    Ok(loaded)
+}
+
+impl Loaded {
+    /// The entry with this dotted TOML key.
+    pub fn entry(&self, key: &str) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.key == key)
+    }
+}

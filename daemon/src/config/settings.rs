@@ -1,8 +1,12 @@
 //! The effective settings, checked and with every default filled in.
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
+
+use tracing::level_filters::LevelFilter;
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Settings {
@@ -10,6 +14,18 @@ pub struct Settings {
     /// A group whose members may open the socket too.
     pub socket_group: Option<String>,
     pub state_dir: PathBuf,
+    /// Where `serve` listens for HTTP.
+    pub host: IpAddr,
+    pub port: u16,
+    pub api_key: Option<Secret>,
+    /// A remote daemon, for a client to use in place of the socket.
+    pub url: Option<String>,
+    pub log_level: LevelFilter,
+    pub log_format: LogFormat,
+    /// How long a daemon that a client started stays without work.
+    pub idle_exit: Duration,
+    /// How long a session stays without work.
+    pub idle_timeout: Duration,
     pub runtime: RuntimeChoice,
     /// `None`: the image that `emberd image build` made, else the stock one.
     pub image: Option<String>,
@@ -31,6 +47,16 @@ pub struct Settings {
     pub pool: PoolSettings,
     /// The built-in profiles and the operator's.
     pub profiles: BTreeMap<String, Profile>,
+}
+
+/// Text that never prints.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Secret(pub(super) String);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -95,6 +121,18 @@ pub struct Limits {
     pub disk_bytes: u64,
     /// For each of stdout and stderr.
     pub output_bytes: u64,
+}
+
+impl Secret {
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("<redacted>")
+    }
 }
 
 impl Reuse {
