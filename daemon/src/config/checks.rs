@@ -1,5 +1,6 @@
 //! The checks that need more than one value, or that a default too can fail.
 
+use std::iter;
 use std::os::unix::net::SocketAddr;
 
 use emberd_proto::Failure;
@@ -45,19 +46,22 @@ impl Checker<'_> {
 
     fn limits_are_under_ceilings(&self) -> Result<(), Failure> {
         let settings = &self.loaded.settings;
-        for profile in settings.profiles.values() {
-            if profile.limits.timeout > settings.max_timeout {
-                self.refuse_limit(&profile.name, "timeout")?;
+        let profiles = settings.profiles.values();
+        let profiles =
+            profiles.map(|profile| (format!("profiles.{}.", profile.name), profile.limits));
+        for (prefix, limits) in iter::once((String::new(), settings.limits)).chain(profiles) {
+            if limits.timeout > settings.max_timeout {
+                self.refuse_limit(&prefix, "timeout")?;
             }
-            if profile.limits.memory_bytes > settings.max_memory_bytes {
-                self.refuse_limit(&profile.name, "memory")?;
+            if limits.memory_bytes > settings.max_memory_bytes {
+                self.refuse_limit(&prefix, "memory")?;
             }
         }
         Ok(())
     }
 
-    fn refuse_limit(&self, profile: &str, limit: &str) -> Result<(), Failure> {
-        let own_key = format!("profiles.{profile}.{limit}");
+    fn refuse_limit(&self, prefix: &str, limit: &str) -> Result<(), Failure> {
+        let own_key = format!("{prefix}{limit}");
         let key = if self.loaded.entry(&own_key).is_some() { &own_key } else { limit };
         if self.is_for_the_daemon_to_judge(key) {
             return Ok(());

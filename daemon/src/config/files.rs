@@ -48,30 +48,29 @@ fn flatten(prefix: &str, table: toml::Table, values: &mut Values) {
 /// Each line is parsed alone, so that one meant for another program can neither fail nor, with an
 /// open quote, swallow ours.
 pub(super) fn read_env(path: &Path) -> Result<Values, Failure> {
-    Ok(read_text(path)?.lines().filter_map(env_line).collect())
+    Ok(read_text(path)?.split(['\n', '\r']).filter_map(env_line).collect())
 }
 
 fn env_line(line: &str) -> Option<(String, Raw)> {
     let line = line.trim();
     let line = line.strip_prefix("export ").map_or(line, str::trim_start);
     let end = line.find(|c: char| c == '=' || c == ':' || c == '#' || c.is_whitespace());
-    let (name, rest) = line.split_at(end.unwrap_or(line.len()));
+    let name = &line[..end.unwrap_or(line.len())];
     if name.is_empty() {
         return None;
     }
-    let value = rest.trim_start_matches([' ', '\t', '=']);
-    let uncommented = value.split_once(" #").map_or(value, |(value, _)| value);
-    // Expanding it would silently cut a key such as `ab$cd` short.
-    let raw = if !value.starts_with(['\'', '#']) && uncommented.contains('$') {
-        Raw::Unreadable("`$` is not expanded; to keep it, put the value in single quotes")
-    } else if let Some(Ok((_, value))) = dotenvy::from_read_iter(line.as_bytes()).next() {
-        Raw::Text(value)
-    } else {
-        Raw::Unreadable(
-            "expected NAME=VALUE on one line, with quotes around a value that has spaces",
-        )
-    };
-    Some((name.into(), raw))
+    Some((name.into(), env_value(line)))
+}
+
+fn env_value(line: &str) -> Raw {
+    let parse = |line: &str| Some(dotenvy::from_read_iter(line.as_bytes()).next()?.ok()?.1);
+    // dotenvy expands `$`, which would silently cut a key such as `ab$cd` short. With a stand-in
+    // for each `$` it shows what the value is without that.
+    match (parse(line), parse(&line.replace('$', "\0"))) {
+        (Some(value), Some(literal)) if value == literal.replace('\0', "$") => Raw::Text(value),
+        (_, Some(_)) => Raw::Unreadable("`$` is not expanded; to keep it, use single quotes"),
+        (_, None) => Raw::Unreadable("expected NAME=VALUE on one line, with any spaces in quotes"),
+    }
 }
 
 fn read_text(path: &Path) -> Result<String, Failure> {
@@ -84,12 +83,16 @@ fn read_text(path: &Path) -> Result<String, Failure> {
         let limit = Size(MAX_FILE_BYTES);
         return Err(Failure::invalid(format!("{name} is over the limit of {limit} for settings")));
     }
-    let text = str::from_utf8(&bytes).map_err(|error| {
-        let line = line_at(&bytes, error.valid_up_to());
-        Failure::invalid(format!("line {line} of {name} is not UTF-8"))
+    let not_utf8 = |offset| {
+        Failure::invalid(format!("line {} of {name} is not UTF-8", line_at(&bytes, offset)))
             .with_hint("save the file as UTF-8")
-    })?;
-    Ok(text.trim_start_matches('\u{feff}').into())
+    };
+    let text = str::from_utf8(&bytes).map_err(|error| not_utf8(error.valid_up_to()))?;
+    // UTF-16 can pass for UTF-8 with a NUL after each letter, and none of our names would match.
+    match text.find('\0') {
+        Some(offset) => Err(not_utf8(offset)),
+        None => Ok(text.trim_start_matches('\u{feff}').into()),
+    }
 }
 
 fn line_at(text: &[u8], offset: usize) -> usize {

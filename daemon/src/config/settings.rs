@@ -41,6 +41,8 @@ pub struct Settings {
     pub max_sandboxes: usize,
     /// The name of the user inside a sandbox.
     pub user: String,
+    /// The top-level limits, which each profile inherits unless it sets its own.
+    pub limits: Limits,
     /// The most that a request may ask for.
     pub max_timeout: Duration,
     pub max_memory_bytes: u64,

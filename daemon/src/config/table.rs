@@ -56,6 +56,7 @@ pub(super) fn read(from: &mut Reader, machine: &Machine) -> Result<Settings, Fai
     let limits = limits(from, max_timeout, max_memory_bytes)?;
     let sandboxes = sandboxes_that_fit(machine, limits.memory_bytes);
     Ok(Settings {
+        limits,
         max_timeout,
         max_memory_bytes,
         max_sandboxes: from.get(row("max_sandboxes", Daemon, kinds::count::<_, 1, 100_000>()).or(["MAX_SANDBOXES", "MAX_KERNELS"]), sandboxes)?,
