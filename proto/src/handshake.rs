@@ -2,7 +2,7 @@
 //!
 //! bincode does not describe itself, so nothing else may be read before the versions are known.
 
-use std::io;
+use std::{fmt, io};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
@@ -23,12 +23,9 @@ pub const SUPPORTED: Versions = Versions { oldest: 1, newest: 1 };
 pub enum HandshakeError {
     #[error("the other side does not speak emberd's protocol")]
     NotEmberd,
-    #[error(
-        "the other side speaks protocol versions {} to {}, and this one {} to {}",
-        .0.oldest, .0.newest, SUPPORTED.oldest, SUPPORTED.newest
-    )]
+    #[error("the other side speaks protocol {0}, and this one {SUPPORTED}")]
     NoCommonVersion(Versions),
-    #[error("the handshake failed: {0}")]
+    #[error("the handshake failed")]
     Io(#[from] io::Error),
 }
 
@@ -43,11 +40,22 @@ impl Versions {
     }
 }
 
+impl fmt::Display for Versions {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.oldest == self.newest {
+            write!(formatter, "version {}", self.newest)
+        } else {
+            write!(formatter, "versions {} to {}", self.oldest, self.newest)
+        }
+    }
+}
+
 /// Greets the other side, and returns the newest version that both speak.
 pub async fn exchange(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
 ) -> Result<u16, HandshakeError> {
-    stream.write_all(&SUPPORTED.greeting()).await?;
+    // A side that has already hung up may still have said why; if not, the read fails too.
+    let _ = stream.write_all(&SUPPORTED.greeting()).await;
     let mut bytes = [0; 8];
     stream.read_exact(&mut bytes).await?;
     if bytes[..4] != MAGIC {

@@ -54,6 +54,8 @@ pub enum ServerFrame {
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub struct DaemonStatus {
     pub version: String,
+    /// Tells one executable from another of the same version.
+    pub build: String,
     pub pid: u32,
     pub uptime: Duration,
     pub auto_started: bool,

@@ -1,0 +1,178 @@
+//! The exact bytes of every public frame. Released clients depend on them: add, and never change.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use emberd_proto::codec::{self, Decode, Encode};
+use emberd_proto::socket::{ClientFrame, DaemonStatus, PoolStatus, ServerFrame, StopWhen};
+use emberd_proto::{
+    ErrorInfo, Event, Exit, Failure, FailureKind, Image, InputFile, Limit, LimitHit, Outcome,
+    RunRequest, Status, Usage, handshake,
+};
+
+/// Asserts that `message` and `body`, in hex with a space between fields, stand for each other.
+#[track_caller]
+fn pin<T: Encode + Decode<()> + PartialEq + Debug>(message: &T, body: &str) {
+    let body = hex::decode(body.replace([' ', '\n'], "")).expect("hex");
+    let length = u32::try_from(body.len()).expect("a short frame").to_le_bytes();
+    let frame = codec::encode(message).expect("a short frame");
+    assert_eq!(hex::encode(frame), hex::encode([&length, &body[..]].concat()));
+    assert_eq!(&codec::decode::<T>(&body).expect("a valid frame"), message);
+}
+
+/// Asserts that each of `variants` is numbered by its place.
+#[track_caller]
+fn pin_order<T: Encode + Decode<()> + PartialEq + Debug>(variants: &[T]) {
+    for (tag, variant) in variants.iter().enumerate() {
+        pin(variant, &format!("{tag:02x}000000"));
+    }
+}
+
+#[test]
+fn greeting() {
+    assert_eq!(&handshake::SUPPORTED.greeting(), b"EMBR\x01\x00\x01\x00");
+}
+
+#[test]
+fn the_shortest_run() {
+    let request = RunRequest { code: b"1".to_vec(), ..RunRequest::default() };
+    pin(
+        &ClientFrame::Run(request),
+        "00000000 010000000000000031 0000000000000000 0000000000000000 0000000000000000
+         00 00 00 00 00 00",
+    );
+}
+
+#[test]
+fn a_run_with_every_field() {
+    let request = RunRequest {
+        code: b"1".to_vec(),
+        args: vec!["é".into()],
+        env: vec![("K".into(), "v".into())],
+        files: vec![InputFile { path: "f".into(), size: 258 }],
+        profile: Some("p".into()),
+        timeout: Some(Duration::new(2, 5)),
+        cpu_timeout: Some(Duration::from_secs(3)),
+        memory_bytes: Some(1 << 32),
+        uncapped_output: true,
+        omit_file_data: false,
+    };
+    pin(
+        &ClientFrame::Run(request),
+        "00000000 010000000000000031
+         0100000000000000 0200000000000000c3a9
+         0100000000000000 01000000000000004b 010000000000000076
+         0100000000000000 010000000000000066 0201000000000000
+         01 010000000000000070
+         01 0200000000000000 05000000
+         01 0300000000000000 00000000
+         01 0000000001000000
+         01 00",
+    );
+}
+
+#[test]
+fn the_other_client_frames() {
+    pin(&ClientFrame::Input(vec![0, 255]), "01000000 020000000000000000ff");
+    pin(&ClientFrame::InputEnd, "02000000");
+    pin(&ClientFrame::Cancel, "03000000");
+    pin(&ClientFrame::Status, "04000000");
+    pin(&ClientFrame::Stop(StopWhen::AutoStarted), "05000000 01000000");
+}
+
+#[test]
+fn events() {
+    let file = Event::File { path: b"f".to_vec(), size: 7, has_data: true };
+    let image = Image { format: "png".into(), data: vec![9] };
+    for (event, body) in [
+        (Event::Stdout(b"o".to_vec()), "00000000 01000000000000006f"),
+        (Event::Stderr(b"e".to_vec()), "01000000 010000000000000065"),
+        (file, "02000000 010000000000000066 0700000000000000 01"),
+        (Event::FileData(vec![8]), "03000000 010000000000000008"),
+        (Event::Image(image), "04000000 0300000000000000706e67 010000000000000009"),
+        (Event::Progress("p".into()), "05000000 010000000000000070"),
+    ] {
+        pin(&ServerFrame::Event(event), &format!("00000000 {body}"));
+    }
+}
+
+#[test]
+fn an_outcome() {
+    let seconds = Duration::from_secs;
+    let outcome = Outcome {
+        request_id: "r".into(),
+        status: Status::Timeout,
+        exit: Some(Exit::Signal(9)),
+        error: Some(ErrorInfo { traceback: vec!["t".into()], ..ErrorInfo::new("n", "m") }),
+        truncated: true,
+        limits_hit: vec![LimitHit { limit: Limit::CpuTime, value: 1000 }],
+        usage: Usage { queue: seconds(1), wall: seconds(2), cpu: seconds(3), peak_memory_bytes: 4 },
+    };
+    pin(
+        &ServerFrame::Finished(outcome),
+        "02000000 010000000000000072 02000000 01 01000000 09
+         01 01000000000000006e 01000000000000006d 0100000000000000 010000000000000074
+         01
+         0100000000000000 01000000 e803000000000000
+         0100000000000000 00000000 0200000000000000 00000000 0300000000000000 00000000
+         0400000000000000",
+    );
+    pin(&Exit::Code(3), "00000000 03");
+}
+
+#[test]
+fn a_status() {
+    let pool = PoolStatus {
+        profile: "d".into(),
+        starting: 1,
+        ready: 2,
+        paused: 3,
+        busy: 4,
+        recycling: 5,
+        queued: 6,
+        started_total: 7,
+    };
+    let status = DaemonStatus {
+        version: "1".into(),
+        build: "2".into(),
+        pid: 3,
+        uptime: Duration::from_secs(4),
+        auto_started: true,
+        runtime: "5".into(),
+        reuse: "6".into(),
+        limits: "7".into(),
+        python_version: "8".into(),
+        settings: vec![("k".into(), "v".into())],
+        pools: vec![pool],
+    };
+    pin(
+        &ServerFrame::Status(status),
+        "04000000 010000000000000031 010000000000000032 03000000 0400000000000000 00000000 01
+         010000000000000035 010000000000000036 010000000000000037 010000000000000038
+         0100000000000000 01000000000000006b 010000000000000076
+         0100000000000000 010000000000000064 01000000 02000000 03000000 04000000 05000000 06000000
+         0700000000000000",
+    );
+}
+
+#[test]
+fn the_other_server_frames() {
+    pin(&ServerFrame::Credit(1 << 16), "01000000 00000100");
+    pin(
+        &ServerFrame::Failed(Failure::invalid("m").with_hint("h")),
+        "03000000 01000000 01000000000000006d 01 010000000000000068",
+    );
+    pin(&ServerFrame::Done, "05000000");
+}
+
+#[test]
+fn the_numbers_of_plain_variants() {
+    use FailureKind::{Busy, Internal, Invalid, NotFound, Protocol, TooLarge, Unavailable};
+    use Limit::{Cpu, CpuTime, Disk, Files, ListedFiles, Memory, Output, Processes, Time};
+    use Status::{Cancelled, Error, Killed, MemoryLimit, Ok, Rejected, Timeout};
+
+    pin_order(&[StopWhen::Always, StopWhen::AutoStarted, StopWhen::AutoStartedAndIdle]);
+    pin_order(&[Ok, Error, Timeout, MemoryLimit, Killed, Cancelled, Rejected]);
+    pin_order(&[Time, CpuTime, Memory, Processes, Disk, Output, Files, ListedFiles, Cpu]);
+    pin_order(&[Protocol, Invalid, TooLarge, NotFound, Busy, Unavailable, Internal]);
+}
