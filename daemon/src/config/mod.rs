@@ -34,6 +34,9 @@ pub struct Sources {
     pub env_file: Option<PathBuf>,
     /// Whether this is `emberd serve`, which reads `./.env` and the aliases.
     pub serve: bool,
+    /// Whether this is a daemon that one client starts for all. It leaves the settings that
+    /// travel with a request at their defaults.
+    pub for_any_client: bool,
     /// Values from flags, each under its TOML key.
     pub flags: Vec<(&'static str, String)>,
 }
@@ -51,7 +54,8 @@ pub fn load(sources: &Sources) -> Result<Loaded, Failure> {
 }
 
 fn load_on(machine: &Machine, sources: &Sources) -> Result<Loaded, Failure> {
-    let mut reader = Reader::new(machine, layers::gather(machine, sources)?);
+    let mut reader =
+        Reader::new(machine, layers::gather(machine, sources)?, sources.for_any_client);
     let settings = table::read(&mut reader, machine)?;
     let loaded = Loaded { settings, entries: reader.finish()? };
     checks::check(&loaded, sources.serve)?;

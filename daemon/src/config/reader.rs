@@ -60,6 +60,7 @@ impl From<&'static str> for Alias {
 pub(super) struct Reader<'a> {
     machine: &'a Machine,
     layers: Vec<Layer>,
+    skips_request_scope: bool,
     entries: Vec<Entry>,
     /// Those that the table has asked for. Any other is a mistake.
     keys: BTreeSet<String>,
@@ -67,9 +68,16 @@ pub(super) struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub(super) fn new(machine: &'a Machine, layers: Vec<Layer>) -> Self {
+    pub(super) fn new(machine: &'a Machine, layers: Vec<Layer>, skips_request_scope: bool) -> Self {
         let variables = [CONFIG_VARIABLE.into()].into();
-        Self { machine, layers, entries: Vec::new(), keys: BTreeSet::new(), variables }
+        Self {
+            machine,
+            layers,
+            skips_request_scope,
+            entries: Vec::new(),
+            keys: BTreeSet::new(),
+            variables,
+        }
     }
 
     pub(super) fn get<T>(&mut self, row: Row<T>, default: T) -> Result<T, Failure> {
@@ -120,6 +128,9 @@ impl<'a> Reader<'a> {
     fn find<T>(&mut self, row: &Row<T>) -> Result<Option<(T, Origin)>, Failure> {
         self.keys.insert(row.key.clone());
         self.variables.extend(row.variable());
+        if self.skips_request_scope && row.scope == Scope::Request {
+            return Ok(None);
+        }
         for layer in &self.layers {
             for (name, alias) in row.names_in(layer) {
                 if let Some(value) = self.value_in(layer, &name, alias, &row.kind)? {
