@@ -46,8 +46,6 @@ pub struct Settings {
     /// The most that a request may ask for.
     pub max_timeout: Duration,
     pub max_memory_bytes: u64,
-    /// What each profile has where it sets none of its own.
-    pub limits: Limits,
     pub pool: PoolSettings,
     /// The built-in profiles and the operator's.
     pub profiles: BTreeMap<String, Profile>,

@@ -59,7 +59,6 @@ pub(super) fn read(from: &mut Reader, machine: &Machine) -> Result<Settings, Fai
         limits,
         max_timeout,
         max_memory_bytes,
-        limits,
         max_sandboxes: from.get(row("max_sandboxes", Daemon, kinds::count::<_, 1, 100_000>()).or(["MAX_SANDBOXES", "MAX_KERNELS"]), sandboxes)?,
         idle_timeout: from.get(row("idle_timeout", Daemon, kinds::SECONDS).or(["SANDBOX_TIMEOUT", "KERNEL_TIMEOUT"]), seconds(300))?,
         profile: from.optional(row("profile", Request, kinds::PROFILE))?,
