@@ -5,6 +5,7 @@
 use std::io;
 
 use bincode::config::{self, Config};
+use bincode::error::DecodeError;
 pub use bincode::{Decode, Encode};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
@@ -59,8 +60,21 @@ pub fn encode<T: Encode>(message: &T) -> Result<Vec<u8>, FrameError> {
 /// The message at the start of `body`, and the bytes after it.
 pub(crate) fn decode_prefix<T: Decode<()>>(body: &[u8]) -> Result<(T, &[u8]), FrameError> {
     let (message, used) = bincode::decode_from_slice(body, format())
-        .map_err(|error| FrameError::Malformed(error.to_string()))?;
+        .map_err(|error| FrameError::Malformed(describe(&error)))?;
     Ok((message, &body[used..]))
+}
+
+/// bincode's own text is the `Debug` form, which would puzzle the author of a client.
+fn describe(error: &DecodeError) -> String {
+    match error {
+        DecodeError::UnexpectedEnd { .. } => "it ends before its last field".into(),
+        DecodeError::LimitExceeded => "it claims more than a frame can hold".into(),
+        DecodeError::Utf8 { .. } => "a string is not UTF-8".into(),
+        DecodeError::UnexpectedVariant { type_name, found, .. } => {
+            format!("{type_name} has no variant {found}")
+        }
+        other => other.to_string(),
+    }
 }
 
 /// The message in a frame's `body`, which must hold nothing else.

@@ -1,0 +1,96 @@
+//! Whether a running daemon is the one that a client's settings ask for.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::{env, fmt, fs};
+
+use emberd_proto::socket::DaemonStatus;
+
+use crate::config::{Entry, Loaded, Origin, Scope};
+
+const ENGINE_VARIABLE: &str = "DOCKER_HOST";
+
+/// Tells this executable from any other, without reading it.
+pub(super) fn build() -> String {
+    let id = |file: fs::Metadata| {
+        format!("{:x}-{:x}-{:x}", file.size(), file.mtime(), file.mtime_nsec())
+    };
+    fs::metadata("/proc/self/exe").map(id).unwrap_or_default()
+}
+
+/// What a daemon with these settings reports.
+pub(super) fn published(loaded: &Loaded) -> Vec<(String, String)> {
+    let shared = entries(loaded).filter(|entry| entry.scope != Scope::Local);
+    shared.map(|entry| (entry.key, entry.value)).collect()
+}
+
+/// The settings, and the variable that picks the engine as surely as they do.
+fn entries(loaded: &Loaded) -> impl Iterator<Item = Entry> {
+    let value = env::var(ENGINE_VARIABLE).unwrap_or_default();
+    let origin =
+        if value.is_empty() { Origin::Default } else { Origin::Variable(ENGINE_VARIABLE.into()) };
+    let engine = Entry { key: "engine".into(), value, origin, scope: Scope::Daemon };
+    loaded.entries.iter().cloned().chain([engine])
+}
+
+/// Whether the client chose this value. The system's file is the operator's, who may have
+/// overridden it for `emberd serve`.
+pub(super) fn is_chosen(entry: &Entry, daemon: &DaemonStatus) -> bool {
+    match &entry.origin {
+        Origin::Default => false,
+        Origin::File(path) => daemon.auto_started || !path.starts_with("/etc/emberd"),
+        _ => true,
+    }
+}
+
+/// A reason not to use a daemon.
+#[derive(Debug)]
+pub(super) enum Difference {
+    Build,
+    Setting { ours: Entry, theirs: String },
+}
+
+/// A daemon that a client started must be the one that this client would start. One that an
+/// operator started need only agree with what the client chose.
+pub(super) fn difference(loaded: &Loaded, daemon: &DaemonStatus) -> Option<Difference> {
+    if daemon.auto_started && daemon.build != build() {
+        return Some(Difference::Build);
+    }
+    let mut theirs: BTreeMap<&str, &str> =
+        daemon.settings.iter().map(|(key, value)| (key.as_str(), value.as_str())).collect();
+    for ours in entries(loaded) {
+        let theirs = theirs.remove(ours.key.as_str()).unwrap_or_default();
+        if ours.value != theirs && matters(&ours, daemon) {
+            return Some(Difference::Setting { ours, theirs: theirs.into() });
+        }
+    }
+    let (key, value) = theirs.pop_first().filter(|_| daemon.auto_started)?;
+    let (key, origin) = (key.into(), Origin::Default);
+    let ours = Entry { key, value: String::new(), origin, scope: Scope::Daemon };
+    Some(Difference::Setting { ours, theirs: value.into() })
+}
+
+fn matters(ours: &Entry, daemon: &DaemonStatus) -> bool {
+    let is_chosen = is_chosen(ours, daemon);
+    match ours.key.as_str() {
+        _ if ours.scope != Scope::Daemon => false,
+        // The daemon's `auto` came to what the client asks for.
+        "runtime" if ours.value == daemon.runtime => false,
+        "reuse" if ours.value == daemon.reuse => false,
+        // These defaults follow each process's PATH and cgroup, and are nobody's wish.
+        "python" if daemon.runtime != "embedded" => is_chosen,
+        "max_sandboxes" => is_chosen,
+        _ => is_chosen || daemon.auto_started,
+    }
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self::Setting { ours: Entry { key, value, origin, .. }, theirs } = self else {
+            return formatter.write_str("the running daemon is another build of emberd");
+        };
+        let [ours, theirs] =
+            [value, theirs].map(|text| if text.is_empty() { "unset" } else { text });
+        write!(formatter, "`{key}` is {ours} here ({origin}), but {theirs} in the running daemon")
+    }
+}

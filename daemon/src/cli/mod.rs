@@ -1,0 +1,67 @@
+//! The commands. All but `serve` are clients of the daemon.
+
+mod autostart;
+mod compare;
+mod completions;
+mod config;
+mod connect;
+mod report;
+mod run;
+mod serve;
+mod status;
+mod stdio;
+mod stop;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+/// Runs untrusted Python in fresh sandboxes, sooner than Python starts.
+#[derive(Debug, Parser)]
+#[command(name = "emberd", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Run a script in a fresh sandbox
+    Run(run::Args),
+    /// Run the daemon in the foreground
+    Serve(serve::Args),
+    /// Show what the daemon is doing
+    Status(status::Args),
+    /// Stop the daemon
+    Stop,
+    /// Show the effective settings, and where each comes from
+    Config(config::Args),
+    /// Print a completion script for a shell
+    Completions(completions::Args),
+}
+
+/// Does what the command line asks.
+pub fn main() -> ExitCode {
+    match Cli::try_parse() {
+        Ok(cli) => dispatch(cli.command).unwrap_or_else(|error| report::error(&error)),
+        Err(error) => report::usage(&error),
+    }
+}
+
+fn dispatch(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Run(args) => return block_on(run::run(args)),
+        Command::Status(args) => return block_on(status::run(args)),
+        Command::Serve(args) => serve::run(args),
+        Command::Stop => block_on(stop::run()),
+        Command::Config(args) => config::run(args),
+        Command::Completions(args) => completions::run(args),
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs a client on this thread alone: starting others would take longer than a run does.
+fn block_on<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
+}

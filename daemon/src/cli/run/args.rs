@@ -1,0 +1,120 @@
+//! The options of `emberd run`, and the request that they make.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use emberd_proto::RunRequest;
+use emberd_proto::codec::MAX_FRAME;
+use emberd_proto::socket::DaemonStatus;
+use emberd_proto::units::Size;
+
+use crate::cli::compare;
+use crate::config::{Loaded, Origin, Sources};
+
+#[derive(Debug, clap::Args)]
+#[command(override_usage = "emberd run [OPTIONS] <FILE | -c CODE> [-- ARGS]...")]
+#[expect(clippy::struct_field_names, reason = "`args` is what the help calls them")]
+pub(in crate::cli) struct Args {
+    /// The script; `-` reads it from stdin
+    #[arg(value_name = "FILE", required_unless_present = "code", conflicts_with = "code")]
+    pub(super) script: Option<PathBuf>,
+    /// The script's text, instead of a file
+    #[arg(short = 'c', allow_hyphen_values = true)]
+    code: Option<OsString>,
+    /// Print the result as JSON instead of streaming the output
+    #[arg(long)]
+    pub(super) json: bool,
+    /// The kind of sandbox to use
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
+    /// Limit the wall-clock time
+    #[arg(long, value_name = "SECONDS", allow_negative_numbers = true)]
+    timeout: Option<String>,
+    /// Limit the CPU time
+    #[arg(long, value_name = "SECONDS", allow_negative_numbers = true, value_parser = seconds)]
+    cpu_timeout: Option<Duration>,
+    /// Limit the memory
+    #[arg(long, value_name = "MB", allow_negative_numbers = true)]
+    memory: Option<String>,
+    /// Set a variable in the script's environment
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = assignment)]
+    env: Vec<(String, String)>,
+    /// Copy a file or folder into the sandbox
+    #[arg(long = "file", value_name = "PATH")]
+    pub(super) files: Vec<PathBuf>,
+    /// Save new files and plots in this folder
+    #[arg(long, value_name = "DIR")]
+    pub(super) out: Option<PathBuf>,
+    /// The script's arguments
+    #[arg(last = true)]
+    args: Vec<String>,
+}
+
+impl Args {
+    /// The options that are settings too.
+    pub(super) fn sources(&self) -> Sources {
+        let flags =
+            [("profile", &self.profile), ("timeout", &self.timeout), ("memory", &self.memory)];
+        let flags = flags.into_iter().filter_map(|(key, value)| Some((key, value.clone()?)));
+        Sources { flags: flags.collect(), ..Sources::default() }
+    }
+
+    /// The request, but for its files and settings.
+    pub(super) fn request(&self) -> Result<RunRequest> {
+        let code = match &self.script {
+            Some(path) => {
+                read_script(path).with_context(|| format!("cannot read {}", path.display()))?
+            }
+            None => self.code.as_deref().unwrap_or_default().as_bytes().to_vec(),
+        };
+        Ok(RunRequest {
+            code,
+            args: self.args.clone(),
+            env: self.env.clone(),
+            cpu_timeout: self.cpu_timeout,
+            uncapped_output: !self.json,
+            omit_file_data: !self.json && self.out.is_none(),
+            ..RunRequest::default()
+        })
+    }
+}
+
+/// Puts in `request` the settings that the client chose, and leaves the rest to the daemon.
+pub(super) fn apply_settings(request: &mut RunRequest, loaded: &Loaded, daemon: &DaemonStatus) {
+    let chosen = |key: &str| loaded.entry(key).filter(|entry| compare::is_chosen(entry, daemon));
+    request.profile = chosen("profile").and(loaded.settings.profile.clone());
+    let profile = request.profile.as_deref().unwrap_or("default");
+    // Within the files, a profile's own limit is the more particular.
+    let applies = |key| {
+        chosen(key).is_some_and(|entry| {
+            !matches!(entry.origin, Origin::File(_))
+                || loaded.entry(&format!("profiles.{profile}.{key}")).is_none()
+        })
+    };
+    request.timeout = applies("timeout").then_some(loaded.settings.limits.timeout);
+    request.memory_bytes = applies("memory").then_some(loaded.settings.limits.memory_bytes);
+}
+
+fn read_script(path: &Path) -> Result<Vec<u8>> {
+    let source: Box<dyn Read> =
+        if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+    let mut code = Vec::new();
+    source.take(MAX_FRAME as u64).read_to_end(&mut code)?;
+    ensure!(code.len() < MAX_FRAME, "it does not fit in a request of {}", Size(MAX_FRAME as u64));
+    Ok(code)
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.filter(|duration| !duration.is_zero()).ok_or("expected a positive number of seconds")
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=VALUE")?;
+    Ok((name.into(), value.into()))
+}

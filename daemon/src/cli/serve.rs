@@ -1,0 +1,150 @@
+//! `emberd serve`
+
+use std::os::fd::OwnedFd;
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use emberd_proto::Failure;
+use emberd_proto::socket::StopWhen;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::autostart::Starter;
+use super::config::Files;
+use super::{compare, connect, report};
+use crate::config::{self, Loaded, Sources};
+use crate::front::socket::{self, BoundSocket, Identity, SocketLock};
+use crate::service::Service;
+use crate::telemetry;
+
+/// How often the daemon that holds the socket is asked to give it up.
+const TAKEOVER_RETRY: Duration = Duration::from_millis(50);
+/// How long a start that is interrupted may go on, so that it can be undone cleanly.
+const START_GRACE: Duration = Duration::from_secs(5);
+/// How long the runtime's blocking tasks may delay the exit.
+const EXIT_GRACE: Duration = Duration::from_secs(1);
+
+#[derive(Debug, clap::Args)]
+pub(super) struct Args {
+    #[command(flatten)]
+    files: Files,
+    /// Run detached, for the client that passed the socket's lock as stdin
+    #[arg(long, hide = true)]
+    auto_started: bool,
+}
+
+pub(super) fn run(args: Args) -> Result<()> {
+    let sources = args.files.into_sources();
+    if !args.auto_started {
+        return daemon(&Sources { serve: true, ..sources }, None, || {});
+    }
+    let (starter, lock) = Starter::detach()?;
+    let mut starter = Some(starter);
+    let mut tell = |started| starter.take().map_or((), |starter| starter.tell(&started));
+    let sources = Sources { for_any_client: true, ..sources };
+    daemon(&sources, Some(lock), || tell(Ok(())))
+        .inspect_err(|error| tell(Err(report::to_failure(error))))
+}
+
+/// `handed_lock` comes from the client that started this daemon, if one did.
+fn daemon(sources: &Sources, handed_lock: Option<OwnedFd>, on_ready: impl FnOnce()) -> Result<()> {
+    let loaded = config::load(sources)?;
+    if handed_lock.is_some() {
+        // Only now, since the client's relative paths start from its folder.
+        std::env::set_current_dir("/")?;
+    }
+    let _logging = telemetry::init(&loaded.settings);
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    if let Err(error) = setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files) {
+        tracing::warn!(%error, "cannot raise the limit on open files");
+    }
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(serve(&loaded, handed_lock, on_ready));
+    runtime.shutdown_timeout(EXIT_GRACE);
+    result
+}
+
+async fn serve(
+    loaded: &Loaded,
+    handed_lock: Option<OwnedFd>,
+    on_ready: impl FnOnce(),
+) -> Result<()> {
+    let settings = &loaded.settings;
+    let identity = Identity {
+        build: compare::build(),
+        idle_exit: handed_lock.is_some().then_some(settings.idle_exit),
+        settings: compare::published(loaded),
+    };
+    let lock = match handed_lock {
+        Some(descriptor) => SocketLock::inherit(descriptor, settings)?,
+        None => take_over(loaded).await?,
+    };
+    let stopping = stop_on_signals()?;
+    let socket = BoundSocket::bind(settings, lock)?;
+
+    let mut start = pin!(Service::start(settings.clone()));
+    let Some(service) = stopping.run_until_cancelled(&mut start).await else {
+        if let Ok(Ok(service)) = timeout(START_GRACE, start).await {
+            service.shutdown().await;
+        }
+        bail!("stopped by a signal while starting");
+    };
+    let on_ready = || {
+        tracing::info!(socket = %settings.socket.display(), "listening");
+        on_ready();
+    };
+    Ok(socket::serve(socket, service?, identity, stopping, on_ready).await?)
+}
+
+/// Gets the socket's lock, stopping a daemon that a client started if one has it.
+async fn take_over(loaded: &Loaded) -> Result<SocketLock> {
+    if let Some(lock) = SocketLock::try_acquire(&loaded.settings)? {
+        return Ok(lock);
+    }
+    let socket = loaded.settings.socket.display();
+    let evict = async {
+        loop {
+            match connect::answering(loaded).await? {
+                Some((client, status)) if status.auto_started => {
+                    tracing::info!(
+                        pid = status.pid,
+                        "taking over from a daemon that a client started"
+                    );
+                    // If this fails, the next round finds out why.
+                    let _ = client.stop(StopWhen::AutoStarted).await;
+                }
+                Some((_, status)) => {
+                    let owner =
+                        format!("another `emberd serve` (pid {}) owns {socket}", status.pid);
+                    let hint = "stop it with `emberd stop`, or set another EMBERD_SOCKET";
+                    return Err(Failure::unavailable(owner).with_hint(hint).into());
+                }
+                None => {}
+            }
+            sleep(TAKEOVER_RETRY).await;
+        }
+    };
+    let contest = async {
+        tokio::select! {
+            biased;
+            lock = SocketLock::acquire(&loaded.settings) => lock,
+            refused = evict => refused,
+        }
+    };
+    connect::explained(contest, || format!("waiting for the daemon that holds {socket}")).await
+}
+
+fn stop_on_signals() -> Result<CancellationToken> {
+    let stopping = CancellationToken::new();
+    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+        let (mut signal, stopping) = (signal(kind)?, stopping.clone());
+        tokio::spawn(async move {
+            signal.recv().await;
+            stopping.cancel();
+        });
+    }
+    Ok(stopping)
+}

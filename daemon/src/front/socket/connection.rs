@@ -1,0 +1,72 @@
+//! One client's requests, one after another.
+
+use emberd_proto::socket::{ClientFrame, ServerFrame};
+use emberd_proto::{Failure, FailureKind};
+use tokio::net::UnixStream;
+
+use super::access::Role;
+use super::relay::relay;
+use super::server::Daemon;
+use super::wire::{Hangup, Wire};
+use crate::service::Caller;
+
+/// Answers a client until it leaves. Returns the connection of one that has stopped the daemon,
+/// since it takes the close to mean that the daemon is gone.
+pub(super) async fn attend(daemon: &Daemon, stream: UnixStream, role: Role) -> Option<Wire> {
+    let wire = Wire::open(stream).await?;
+    let mut connection = Connection { daemon, wire, role, caller: Caller::local(), stopper: false };
+    while !connection.stopper {
+        if let Err(hangup) = connection.serve_request().await {
+            connection.wire.close(hangup).await;
+            return None;
+        }
+    }
+    Some(connection.wire)
+}
+
+struct Connection<'a> {
+    daemon: &'a Daemon,
+    wire: Wire,
+    role: Role,
+    caller: Caller,
+    stopper: bool,
+}
+
+impl Connection<'_> {
+    async fn serve_request(&mut self) -> Result<(), Hangup> {
+        let request = tokio::select! {
+            biased;
+            () = self.daemon.stopping.cancelled() => {
+                return Err(Hangup::Refused(Failure::unavailable("the daemon is stopping")));
+            }
+            request = self.wire.inbound.next_request() => request?,
+        };
+        let last = self.answer(request).await?.unwrap_or_else(ServerFrame::Failed);
+        self.wire.finish(&last).await
+    }
+
+    /// The frame that ends `request`. A failure leaves the connection open; a hang-up does not.
+    async fn answer(
+        &mut self,
+        request: ClientFrame,
+    ) -> Result<Result<ServerFrame, Failure>, Hangup> {
+        let (service, caller) = (&self.daemon.service, &self.caller);
+        Ok(match request {
+            ClientFrame::Run(request) => {
+                let run = |exchange| service.run(caller, request, exchange);
+                relay(&mut self.wire, run).await?.map(ServerFrame::Finished)
+            }
+            ClientFrame::Status => Ok(ServerFrame::Status(self.daemon.status())),
+            ClientFrame::Stop(_) if self.role != Role::Owner => {
+                Err(Failure::new(FailureKind::Invalid, "only the daemon's own user may stop it"))
+            }
+            ClientFrame::Stop(when) => self.daemon.stop(when).map(|()| {
+                self.stopper = true;
+                ServerFrame::Done
+            }),
+            ClientFrame::Input(_) | ClientFrame::InputEnd | ClientFrame::Cancel => {
+                unreachable!("these start no request")
+            }
+        })
+    }
+}

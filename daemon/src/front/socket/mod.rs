@@ -1,0 +1,15 @@
+//! The frame protocol on a unix socket, as `docs/protocol.md` describes it.
+
+mod access;
+mod backlog;
+mod connection;
+mod listener;
+mod lock;
+mod relay;
+mod server;
+mod wire;
+
+pub use access::check_folder;
+pub use listener::BoundSocket;
+pub use lock::SocketLock;
+pub use server::{Identity, serve};
