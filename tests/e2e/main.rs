@@ -1,1 +1,11 @@
 //! End-to-end tests of the real binary.
+
+#![allow(clippy::unwrap_used, reason = "clippy does not see that the macros make these tests")]
+
+mod cases;
+mod fidelity;
+mod guards;
+mod limits;
+mod pool;
+mod probe;
+mod table;

@@ -1,0 +1,128 @@
+//! A run does whatever `python main.py` does, with the same interpreter and no sandbox.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use emberd_proto::Exit;
+use emberd_testkit::{Daemon, Exited, Ran, Rig, engine, in_every_mode};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::table::{self, Program};
+
+in_every_mode!(
+    programs_start_as_in_python,
+    programs_end_as_in_python,
+    streams_and_processes_behave_as_in_python,
+    the_standard_library_imports_as_in_python,
+);
+
+fn programs_start_as_in_python(rig: &Rig) {
+    compare(rig.shared(), &table::parse(include_str!("fidelity/starting.toml")));
+}
+
+fn programs_end_as_in_python(rig: &Rig) {
+    compare(rig.shared(), &table::parse(include_str!("fidelity/ending.toml")));
+}
+
+fn streams_and_processes_behave_as_in_python(rig: &Rig) {
+    compare(rig.shared(), &table::parse(include_str!("fidelity/running.toml")));
+}
+
+fn the_standard_library_imports_as_in_python(rig: &Rig) {
+    let code = include_str!("fidelity/import_everything.py").to_owned();
+    let program = Program { code, timeout: Some(80.0), ..Program::default() };
+    let baseline = compare(rig.shared(), &[("imports".to_owned(), program)].into());
+    let imported = baseline["imports"].stdout.lines().filter(|line| line.ends_with(" ok")).count();
+    assert!(imported > 400, "only {imported} modules were imported");
+}
+
+/// What a program did. The streams have one character for each byte.
+#[derive(Debug, PartialEq, Eq, Deserialize)]
+pub(crate) struct Behaviour {
+    /// The exit code, or the signal's number negated.
+    exit: Option<i32>,
+    stdout: String,
+    stderr: String,
+    files: BTreeMap<String, String>,
+}
+
+/// Fails with every difference between a run and plain Python, and returns what the latter did.
+pub(crate) fn compare(
+    daemon: &Daemon,
+    programs: &BTreeMap<String, Program>,
+) -> BTreeMap<String, Behaviour> {
+    let baseline = baseline(daemon, programs);
+    table::check_all(programs, |name, program| match daemon.try_run(program.script()) {
+        Ok(ran) => Behaviour::from(&ran).differences(&baseline[name]),
+        Err(failure) => vec![format!("{failure:?}")],
+    });
+    baseline
+}
+
+/// Runs the programs with a sandbox's interpreter and environment, on the host or in a plain container.
+fn baseline(daemon: &Daemon, programs: &BTreeMap<String, Program>) -> BTreeMap<String, Behaviour> {
+    let ask = "import json, os, sys; print(json.dumps([sys.executable, dict(os.environ)]))";
+    let (python, env): (String, Value) = serde_json::from_str(daemon.run(ask).ok()).unwrap();
+    let describe = |program: &Program| {
+        let Program { args, env, files, .. } = program;
+        let code = BASE64_STANDARD.encode(program.source());
+        json!({"code": code, "stdin": program.input(), "args": args, "env": env, "files": files})
+    };
+    let programs: BTreeMap<_, _> = programs.iter().map(|(name, p)| (name, describe(p))).collect();
+
+    let mut command = if daemon.mode.has_engine() {
+        let mut docker = Command::new("docker");
+        docker.args(["run", "--rm", "--interactive", "--network=none", "--user=61000:61000"]);
+        docker.args(["--entrypoint", &python, engine::IMAGE]);
+        docker
+    } else {
+        daemon.program(python)
+    };
+    command.args(["-c", include_str!("fidelity/baseline.py")]);
+    let input = json!({"env": env, "programs": programs}).to_string();
+    serde_json::from_str(Exited::of(&mut command, input.as_bytes()).ok()).unwrap()
+}
+
+impl From<&Ran> for Behaviour {
+    fn from(ran: &Ran) -> Self {
+        let text = |bytes: &[u8]| bytes.iter().copied().map(char::from).collect::<String>();
+        let files = ran.output.files.iter();
+        let files = files.map(|file| (text(&file.path), text(file.data.as_deref().unwrap_or(&[]))));
+        Self {
+            exit: ran.outcome.exit.map(|exit| match exit {
+                Exit::Code(code) => i32::from(code),
+                Exit::Signal(signal) => -i32::from(signal),
+            }),
+            stdout: text(&ran.output.stdout),
+            stderr: text(&ran.output.stderr),
+            files: files.filter(|(path, _)| !path.contains("__pycache__")).collect(),
+        }
+    }
+}
+
+impl Behaviour {
+    fn differences(&self, python: &Self) -> Vec<String> {
+        let parts = |of: &Self| {
+            [
+                format!("{:?}", of.exit),
+                of.stdout.clone(),
+                of.stderr.clone(),
+                format!("{:?}", of.files),
+            ]
+        };
+        let pairs = parts(self).into_iter().zip(parts(python));
+        let named = ["exit", "stdout", "stderr", "files"].into_iter().zip(pairs);
+        named
+            .filter(|(_, (ours, theirs))| ours != theirs)
+            .map(|(part, (ours, theirs))| {
+                let same = ours.lines().zip(theirs.lines()).take_while(|(a, b)| a == b).count();
+                let rest = |text: &str| text.split_inclusive('\n').skip(same).collect::<String>();
+                let (ours, theirs) = (rest(&ours), rest(&theirs));
+                format!("{part}, after {same} equal lines\n-- emberd\n{ours:.600}\n-- python\n{theirs:.600}")
+            })
+            .collect()
+    }
+}

@@ -1,0 +1,113 @@
+//! Where something required is missing, no user code runs and the error names it.
+
+use emberd_proto::FailureKind;
+use emberd_testkit::{Daemon, Exited, Home, Rig, host, in_modes, on_each_runtime};
+use syscalls::Sysno;
+
+on_each_runtime!(a_preload_that_does_not_import_is_named);
+in_modes!([docker = DockerRecycle]: a_missing_image_is_named, a_missing_engine_is_named);
+in_modes!([recycle = EmbeddedRecycle, never = EmbeddedNever]: a_preload_that_leaves_threads_is_named);
+in_modes!([unprivileged = Unprivileged]:
+    forbidden_namespaces_are_named,
+    a_kernel_without_seccomp_is_named,
+    required_cgroups_are_named,
+    a_missing_interpreter_is_named,
+);
+
+/// Asserts that the daemon did not start, or refuses to run anything, for a reason with `words`.
+#[track_caller]
+fn assert_refuses(started: Result<Daemon, Exited>, words: &[&str]) {
+    let reason = match started {
+        Err(exited) => exited.failed(125).to_owned(),
+        Ok(daemon) => {
+            let failure = daemon.try_run("print('ran')").unwrap_err();
+            assert_eq!(failure.kind, FailureKind::Unavailable, "{failure}");
+            format!("{failure}\n{}", failure.hint.as_deref().unwrap_or_default())
+        }
+    };
+    assert!(words.iter().all(|word| reason.contains(word)), "not all of {words:?} in: {reason}");
+}
+
+#[track_caller]
+fn assert_serves(started: Result<Daemon, Exited>) {
+    assert_eq!(started.unwrap().run("print('ran')").ok(), "ran\n");
+}
+
+fn forbidden_namespaces_are_named(rig: &Rig) {
+    // The limit is that of a user namespace of the test's own. One is spent on shedding root.
+    let with_namespaces = |count: u32| {
+        let script = format!(
+            "echo {count} > /proc/sys/user/max_user_namespaces && \
+             exec unshare --map-user=1000 --map-group=1000 \"$@\""
+        );
+        rig.home().try_serve_under(&["unshare", "--map-root-user", "sh", "-c", &script, "sh"])
+    };
+    assert_refuses(with_namespaces(1), &["namespace", "max_user_namespaces"]);
+    assert_serves(with_namespaces(100));
+}
+
+fn a_kernel_without_seccomp_is_named(rig: &Rig) {
+    let without = |call: Sysno| {
+        let home = rig.home();
+        let python = home.python().to_str().unwrap().to_owned();
+        let numbers = [call, Sysno::prctl].map(|call| call.id().to_string());
+        let option = if call == Sysno::seccomp { libc::PR_SET_SECCOMP } else { -1 }.to_string();
+        let wrapper = include_str!("without_syscall.py");
+        home.try_serve_under(&[&python, "-c", wrapper, &numbers[0], &numbers[1], &option])
+    };
+    assert_refuses(without(Sysno::seccomp), &["seccomp"]);
+    assert_serves(without(Sysno::acct));
+}
+
+fn required_cgroups_are_named(rig: &Rig) {
+    // An empty folder in their place, in case this user has been given cgroups.
+    let script = "mount -t tmpfs -o ro none /sys/fs/cgroup && \
+                  exec unshare --map-user=1000 --map-group=1000 \"$@\"";
+    let wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"];
+    let with_cgroups = |choice| rig.home().set("EMBERD_CGROUPS", choice).try_serve_under(&wrapper);
+    assert_refuses(with_cgroups("required"), &["cgroup"]);
+    let daemon = with_cgroups("auto").unwrap();
+    assert_eq!(daemon.status().limits, "watchdog");
+    assert_serves(Ok(daemon));
+}
+
+fn a_missing_interpreter_is_named(rig: &Rig) {
+    let home = rig.home();
+    let python = home.folder().join("no-such-python");
+    assert_refuses(home.set("EMBERD_PYTHON", python).try_serve(), &["no-such-python"]);
+}
+
+fn a_missing_image_is_named(rig: &Rig) {
+    // An id, unlike a name, sends the engine to no registry.
+    let image = format!("sha256:{}", "0123".repeat(16));
+    assert_refuses(rig.home().set("EMBERD_IMAGE", &image).try_serve(), &[&image]);
+}
+
+fn a_missing_engine_is_named(rig: &Rig) {
+    let home = rig.home();
+    let address = format!("unix://{}/no-engine.sock", home.folder().display());
+    assert_refuses(home.set("DOCKER_HOST", address).try_serve(), &["no-engine.sock"]);
+}
+
+fn preloading(home: Home, module: &str) -> Result<Daemon, Exited> {
+    home.config(&format!("profiles.default.preload = [{module:?}]")).try_serve()
+}
+
+fn a_preload_that_does_not_import_is_named(rig: &Rig) {
+    assert_refuses(preloading(rig.home(), "no_such_module"), &["no_such_module"]);
+}
+
+fn a_preload_that_leaves_threads_is_named(rig: &Rig) {
+    let with_module = |code: &str| {
+        let home = rig.home();
+        let venv = home.folder().join("venv");
+        let mut python = home.program(host::python());
+        Exited::of(python.args(["-m", "venv", "--without-pip"]).arg(&venv), b"").ok();
+        let library = venv.join("lib").read_dir().unwrap().next().unwrap().unwrap().path();
+        home.write(library.join("site-packages/worker.py"), code);
+        preloading(home.set("EMBERD_PYTHON", venv.join("bin/python")), "worker")
+    };
+    let timer = "import threading; timer = threading.Timer(100, print); timer.daemon = True";
+    assert_refuses(with_module(&format!("{timer}; timer.start()")), &["worker", "thread"]);
+    assert_serves(with_module(timer));
+}
