@@ -10,5 +10,6 @@
 
 pub mod config;
 pub mod json;
+pub mod pool;
 pub mod runtime;
 pub mod telemetry;

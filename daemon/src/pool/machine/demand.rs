@@ -1,0 +1,153 @@
+//! The rules for requests that wait: who gets which container, and where more come from.
+
+use std::time::Duration;
+
+use emberd_proto::{Failure, FailureKind};
+
+use super::slot::{Phase, Slot};
+use super::time::Backoff;
+use super::{Action, Id, Machine, Order, Reason, Ticket};
+use crate::pool::Owner;
+
+/// Moving a place from one owner to another costs a start, so an owner who has a fair share of a
+/// full pool waits this long before taking more.
+pub(super) const PATIENCE: Duration = Duration::from_secs(1);
+
+/// While starts fail, a request still waits for a container whose lease is younger than this.
+const WORTH_WAITING_FOR: Duration = Duration::from_secs(10);
+
+/// How the waiting requests and the supply match up.
+#[derive(Default)]
+struct Matching {
+    claimed: Vec<Id>,
+    unclaimed: Vec<Id>,
+    /// Requests left without a container.
+    short: usize,
+    /// Those of them whose owner has none coming at all.
+    stranded: usize,
+}
+
+impl Machine {
+    /// Hands out the ready containers. Used ones go first, to save the others for any owner.
+    pub(super) fn grant(&mut self) {
+        if self.queue.len() == 0 {
+            return;
+        }
+        let mut ready = self.select(|slot| slot.phase == Phase::Ready);
+        ready.sort_by_key(|id| self.slots[id].owner.is_none());
+        for id in ready {
+            let Some((next, _)) = self.queue.lines().next() else { return };
+            let owner = self.slots[&id].owner.as_ref().unwrap_or(next).clone();
+            if self.queue.has(&owner) && self.must_give_way(&owner) {
+                self.order(id, Order::Destroy(Reason::Evicted));
+            } else if let Some(ticket) = self.queue.pop(&owner, self.clock.now) {
+                let now = self.clock.now;
+                self.slot(id).lease(owner.clone(), now);
+                self.latest = Some(owner);
+                self.unused_losses = Backoff::default();
+                self.actions.push(Action::Grant(ticket, id));
+            }
+        }
+    }
+
+    /// Whether `owner`, by reusing its containers, would shut out the owner whose turn it is.
+    fn must_give_way(&self, owner: &Owner) -> bool {
+        let Some((next, line)) = self.queue.lines().next() else { return false };
+        let share = |owner| self.count(|slot| slot.owner.as_ref() == Some(owner));
+        let helps_next = |slot: &Slot| {
+            slot.phase == Phase::Destroying || (slot.is_supply() && slot.may_serve(next))
+        };
+        next != owner
+            && self.room() == 0
+            && self.count(helps_next) == 0
+            && (share(next) + 1 < share(owner) || self.clock.since(line.moved) >= PATIENCE)
+    }
+
+    /// The owner with the most requests waiting loses one, so that none can fill the queue for all.
+    pub(super) fn bound_queue(&mut self, newcomer: &Owner) {
+        let limit = self.shape.settings.queue;
+        if self.queue.len() > limit
+            && let Some(ticket) = self.queue.shed(newcomer)
+        {
+            let message = format!("no sandbox is free, and the queue is at its limit of {limit}");
+            let failure = Failure::new(FailureKind::Busy, message)
+                .with_hint("try again shortly, or send fewer requests at once");
+            self.actions.push(Action::Refuse(ticket, failure));
+        }
+    }
+
+    /// Thaws, starts or makes room for a container for each request that still waits.
+    pub(super) fn provide(&mut self) {
+        if self.queue.len() == 0 {
+            return;
+        }
+        let matching = self.match_supply();
+        for &id in &matching.claimed {
+            if self.slots[&id].phase == Phase::Paused {
+                self.order(id, Order::Thaw);
+            }
+        }
+        match self.start_failure.clone() {
+            Some(failure) if self.failed_starts.holds(&self.clock) => {
+                self.refuse(&failure, |machine, owner| !machine.has_hope(owner));
+            }
+            _ => {
+                self.make_room(&matching);
+                self.start(matching.short);
+            }
+        }
+    }
+
+    fn match_supply(&self) -> Matching {
+        let mut supply = self.select(Slot::is_supply);
+        supply.sort_by_key(|id| (self.slots[id].phase, self.slots[id].owner.is_none()));
+        let mut matching = Matching::default();
+        // No more owners than containers can be served at once, however many wait.
+        for (owner, line) in self.queue.lines().take(self.shape.max) {
+            let wanted = line.tickets.len();
+            let before = matching.claimed.len();
+            let usable = supply.extract_if(.., |id| self.slots[id].may_serve(owner));
+            matching.claimed.extend(usable.take(wanted));
+            let found = matching.claimed.len() - before;
+            matching.short += wanted - found;
+            let coming = |slot: &Slot| slot.owner.as_ref() == Some(owner) && self.is_at_hand(slot);
+            if found == 0 && self.count(coming) == 0 {
+                matching.stranded += 1;
+            }
+        }
+        Matching { unclaimed: supply, ..matching }
+    }
+
+    /// Destroys other owners' idle containers, the least recently used first. One that was used
+    /// a moment ago goes only for an owner who would otherwise have nothing.
+    fn make_room(&mut self, matching: &Matching) {
+        let mut idle = self.select(Slot::is_idle);
+        idle.retain(|id| matching.unclaimed.contains(id));
+        let mut room = self.room() + self.count(|slot| slot.phase == Phase::Destroying);
+        while room < matching.short.min(self.free_starts())
+            && let Some(id) = idle.pop()
+            && (room < matching.stranded || self.clock.passed(self.slots[&id].used, PATIENCE))
+        {
+            self.order(id, Order::Destroy(Reason::Evicted));
+            room += 1;
+        }
+    }
+
+    /// Whether `owner` can expect a container though no new start is tried.
+    fn has_hope(&self, owner: &Owner) -> bool {
+        self.slots.values().filter(|slot| slot.may_serve(owner)).any(|slot| {
+            slot.is_supply()
+                || (self.will_return(slot) && !self.clock.passed(slot.used, WORTH_WAITING_FOR))
+        })
+    }
+
+    /// Fails every request of the owners that match.
+    pub(super) fn refuse(&mut self, failure: &Failure, whom: impl Fn(&Self, &Owner) -> bool) {
+        let lines = self.queue.lines().filter(|(owner, _)| whom(self, owner));
+        let tickets: Vec<Ticket> = lines.flat_map(|(_, line)| &line.tickets).copied().collect();
+        for ticket in tickets {
+            self.queue.remove(ticket);
+            self.actions.push(Action::Refuse(ticket, failure.clone()));
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! The rules for requests to come: how many containers are kept, and how many of them thawed.
+//!
+//! A container is paused or destroyed only after the pool has done without it for the whole delay.
+//! A spare that stands behind a busy container is needed, though it is never used, so steady load
+//! causes no calls to the engine.
+
+use std::time::Duration;
+
+use super::slot::{Phase, Slot};
+use super::{Machine, Order, Reason};
+
+/// How far ahead of a container's `max_age` its successor starts, at most.
+const SUCCESSION: Duration = Duration::from_secs(5);
+
+impl Machine {
+    pub(super) fn expire(&mut self) {
+        let max_age = self.shape.settings.max_age;
+        for id in self.select(|slot| slot.is_idle() && self.clock.passed(slot.born, max_age)) {
+            self.order(id, Order::Destroy(Reason::Aged));
+        }
+    }
+
+    /// Keeps `size` containers at hand, beside those on long leases.
+    pub(super) fn keep_size(&mut self) {
+        let settings = self.shape.settings;
+        let mut at_hand = self.select(|slot| self.is_at_hand(slot));
+        at_hand.sort_by_key(|id| !self.is_reserve(&self.slots[id]));
+        for (rank, id) in at_hand.into_iter().enumerate() {
+            let now = self.clock.now;
+            let slot = self.slot(id);
+            slot.beyond_size = (rank >= settings.size).then(|| slot.beyond_size.unwrap_or(now));
+            if slot.is_idle()
+                && let Some(since) = slot.beyond_size
+                && self.clock.passed(since, settings.shrink_after)
+            {
+                self.order(id, Order::Destroy(Reason::Surplus));
+            }
+        }
+        let missing = settings.size.saturating_sub(self.count(|slot| self.is_reserve(slot)));
+        if missing > 0 && !self.unused_losses.holds(&self.clock) {
+            self.start(missing);
+        }
+    }
+
+    /// Keeps `thawed` containers awake, beside those that are leased.
+    pub(super) fn keep_thawed(&mut self) {
+        let settings = self.shape.settings;
+        let awake = self.select(Slot::is_awake);
+        let missing = settings.thawed.saturating_sub(awake.len());
+        for (rank, id) in awake.into_iter().enumerate() {
+            let now = self.clock.now;
+            let slot = self.slot(id);
+            let beyond = rank >= settings.thawed && slot.phase == Phase::Ready;
+            slot.beyond_thawed = beyond.then(|| slot.beyond_thawed.unwrap_or(now));
+            if let Some(since) = slot.beyond_thawed
+                && self.clock.passed(since, settings.pause_after)
+            {
+                self.order(id, Order::Pause);
+            }
+        }
+        if missing > 0 {
+            let mut paused = self.select(|slot| slot.phase == Phase::Paused);
+            paused.sort_by_key(|id| !self.is_reserve(&self.slots[id]));
+            for id in paused.into_iter().take(missing) {
+                self.order(id, Order::Thaw);
+            }
+        }
+    }
+
+    /// Whether a container counts toward `size`. One that is about to expire does not, lest those
+    /// that started together leave the pool empty together. Nor does one that the likeliest next
+    /// request could not use.
+    fn is_reserve(&self, slot: &Slot) -> bool {
+        let max_age = self.shape.settings.max_age;
+        let prime = max_age.saturating_sub(SUCCESSION.min(max_age / 10));
+        self.is_at_hand(slot)
+            && self.latest.as_ref().is_none_or(|owner| slot.may_serve(owner))
+            && (slot.phase == Phase::Starting || !self.clock.passed(slot.born, prime))
+    }
+}

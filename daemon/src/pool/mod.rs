@@ -1,0 +1,101 @@
+//! Keeps containers warm, and lends each to one request at a time.
+//!
+//! Every decision is made by `machine`, which does no I/O and reads no clock. `driver` feeds it
+//! events under one lock, and `keeper`, a task for each container, makes the [`Lifecycle`] calls.
+
+mod driver;
+mod keeper;
+mod lease;
+mod machine;
+mod meters;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use emberd_proto::Failure;
+use emberd_proto::socket::PoolStatus;
+
+use self::driver::Driver;
+pub use self::lease::Lease;
+use self::machine::Event;
+use crate::config::PoolSettings;
+
+/// What a pool needs done to its containers.
+///
+/// For one container the pool makes one call at a time, beside `died`. It drops a call that takes
+/// too long or whose container dies, and then calls `destroy`.
+#[async_trait]
+pub trait Lifecycle: Send + Sync + 'static {
+    type Container: Send + Sync + 'static;
+
+    /// Starts a container with a spare sandbox waiting. Never dropped half-way, since that could
+    /// leak the container, so it must bound its own time.
+    async fn start(&self) -> Result<Self::Container, Failure>;
+
+    async fn pause(&self, container: &Self::Container) -> Result<(), Failure>;
+
+    async fn thaw(&self, container: &Self::Container) -> Result<(), Failure>;
+
+    /// Checks that nothing is left of the last request, and makes the next spare.
+    async fn recycle(&self, container: &Self::Container) -> Result<(), Failure>;
+
+    /// Completes if the container dies by itself.
+    async fn died(&self, container: &Self::Container);
+
+    /// Removes a container in any state: paused, dead, or still leased.
+    async fn destroy(&self, container: &Self::Container);
+}
+
+/// How many containers a pool keeps, and what becomes of a used one.
+#[derive(Debug, Clone, Copy)]
+pub struct Shape {
+    pub settings: PoolSettings,
+    /// The most containers that exist at once, counting those on their way in or out.
+    pub max: usize,
+    /// Whether a container may serve more than one request.
+    pub recycles: bool,
+    /// The most containers that start at once.
+    pub parallel_starts: usize,
+}
+
+/// Whom a request is for. A container that served one owner never serves another.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Owner(pub Arc<str>);
+
+/// The containers of one profile. Dropping it begins a [shutdown](Self::shutdown).
+pub struct Pool<L: Lifecycle> {
+    driver: Arc<Driver<L>>,
+}
+
+impl<L: Lifecycle> Pool<L> {
+    /// Begins to fill a pool on the current tokio runtime. `first` is a container already started.
+    pub fn new(profile: String, lifecycle: L, shape: Shape, first: Option<L::Container>) -> Self {
+        Self { driver: Driver::spawn(profile, lifecycle, shape, first) }
+    }
+
+    /// Takes a container, waiting in the queue if none is free. Cancel-safe.
+    pub async fn acquire(&self, owner: Owner) -> Result<Lease<L>, Failure> {
+        lease::acquire(&self.driver, owner).await
+    }
+
+    pub fn status(&self) -> PoolStatus {
+        self.driver.status()
+    }
+
+    pub fn lifecycle(&self) -> &L {
+        &self.driver.lifecycle
+    }
+
+    /// Fails the waiters, and returns once every container is destroyed. It does not wait for
+    /// leases: their containers are destroyed under them.
+    pub async fn shutdown(&self) {
+        self.driver.handle(Event::Close);
+        self.driver.finished.cancelled().await;
+    }
+}
+
+impl<L: Lifecycle> Drop for Pool<L> {
+    fn drop(&mut self) {
+        self.driver.handle(Event::Close);
+    }
+}
