@@ -8,6 +8,8 @@ mod keeper;
 mod lease;
 mod machine;
 mod meters;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -11,7 +11,7 @@ use crate::pool::Owner;
 
 /// Moving a place from one owner to another costs a start, so an owner who has a fair share of a
 /// full pool waits this long before taking more.
-pub(super) const PATIENCE: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// While starts fail, a request still waits for a container whose lease is younger than this.
 const WORTH_WAITING_FOR: Duration = Duration::from_secs(10);
@@ -36,8 +36,8 @@ impl Machine {
         let mut ready = self.select(|slot| slot.phase == Phase::Ready);
         ready.sort_by_key(|id| self.slots[id].owner.is_none());
         for id in ready {
-            let Some((next, _)) = self.queue.lines().next() else { return };
-            let owner = self.slots[&id].owner.as_ref().unwrap_or(next).clone();
+            let owner = self.slots[&id].owner.as_ref().or_else(|| self.neediest());
+            let Some(owner) = owner.cloned() else { return };
             if self.queue.has(&owner) && self.must_give_way(&owner) {
                 self.order(id, Order::Destroy(Reason::Evicted));
             } else if let Some(ticket) = self.queue.pop(&owner, self.clock.now) {
@@ -50,23 +50,39 @@ impl Machine {
         }
     }
 
+    /// Who gets an unused container: whoever holds fewest, unless another's turn is overdue.
+    fn neediest(&self) -> Option<&Owner> {
+        let (next, line) = self.queue.lines().next()?;
+        if self.clock.since(line.moved) >= PATIENCE {
+            return Some(next);
+        }
+        let owners = self.queue.lines().take(self.shape.max).map(|(owner, _)| owner);
+        owners.min_by_key(|owner| self.share(owner))
+    }
+
     /// Whether `owner`, by reusing its containers, would shut out the owner whose turn it is.
     fn must_give_way(&self, owner: &Owner) -> bool {
         let Some((next, line)) = self.queue.lines().next() else { return false };
-        let share = |owner| self.count(|slot| slot.owner.as_ref() == Some(owner));
-        let helps_next = |slot: &Slot| {
-            slot.phase == Phase::Destroying || (slot.is_supply() && slot.may_serve(next))
-        };
-        next != owner
-            && self.room() == 0
-            && self.count(helps_next) == 0
-            && (share(next) + 1 < share(owner) || self.clock.since(line.moved) >= PATIENCE)
+        if next == owner || self.room() > 0 {
+            return false;
+        }
+        let opening = self.count(|slot| slot.phase == Phase::Destroying || slot.owner.is_none());
+        let coming = self.count(|slot| slot.is_supply() && slot.may_serve(next));
+        let uneven = coming < line.tickets.len() && self.share(next) + 1 < self.share(owner);
+        let overdue = coming == 0 && self.clock.since(line.moved) >= PATIENCE;
+        opening == 0 && (uneven || overdue)
     }
 
-    /// The owner with the most requests waiting loses one, so that none can fill the queue for all.
+    fn share(&self, owner: &Owner) -> usize {
+        self.count(|slot| slot.phase != Phase::Destroying && slot.owner.as_ref() == Some(owner))
+    }
+
+    /// Admits `max` requests and `queue` more, so a cold pool takes the same burst as a warm one.
+    /// Past that, the owner with the most waiting loses one: none can fill the queue for all.
     pub(super) fn bound_queue(&mut self, newcomer: &Owner) {
         let limit = self.shape.settings.queue;
-        if self.queue.len() > limit
+        let admitted = self.queue.len() + self.count(|slot| slot.phase == Phase::Leased);
+        if admitted.saturating_sub(self.shape.max) > limit
             && let Some(ticket) = self.queue.shed(newcomer)
         {
             let message = format!("no sandbox is free, and the queue is at its limit of {limit}");
