@@ -23,7 +23,9 @@ impl Machine {
     /// Keeps `size` containers at hand, beside those on long leases.
     pub(super) fn keep_size(&mut self) {
         let settings = self.shape.settings;
-        let mut at_hand = self.select(|slot| self.is_at_hand(slot));
+        // A container that has yet to start makes no other one surplus.
+        let mut at_hand =
+            self.select(|slot| slot.phase != Phase::Starting && self.is_at_hand(slot));
         at_hand.sort_by_key(|id| !self.is_reserve(&self.slots[id]));
         for (rank, id) in at_hand.into_iter().enumerate() {
             let now = self.clock.now;

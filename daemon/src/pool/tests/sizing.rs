@@ -7,6 +7,7 @@ use emberd_proto::FailureKind;
 use super::world::World;
 use super::{PAUSE, RECYCLE, START, ms, secs, shape};
 use crate::pool::Shape;
+use crate::pool::machine::Event;
 
 #[test]
 fn an_idle_pool_fills_pauses_its_surplus_and_sets_no_timer() {
@@ -144,9 +145,11 @@ fn a_container_serves_max_uses_requests() {
 fn old_containers_are_replaced_with_no_gap() {
     let mut shape = shape(2, 1, 8);
     shape.settings.max_age = secs(30);
+    shape.settings.shrink_after = ms(100);
     let mut world = World::warm(shape);
     for _ in 0..400 {
         world.pass(ms(100));
+        world.send(Event::Tick);
         assert!(world.census().0 > 0, "none is ready at {:?}", world.now);
     }
     assert_eq!(world.containers.keys().collect::<Vec<_>>(), [&3, &4]);
