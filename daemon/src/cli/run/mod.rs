@@ -13,7 +13,7 @@ use anyhow::Result;
 use emberd_proto::{Event, Exit, Outcome, Output, RunRequest, Status};
 use nix::sys::signal::Signal;
 use tokio::io::AsyncReadExt;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{self, SignalKind, signal};
 
 pub(super) use self::args::Args;
 use self::save::OutFolder;
@@ -37,18 +37,23 @@ pub(super) async fn run(args: Args) -> Result<ExitCode> {
     // Only `--json` has anything left to say after Ctrl-C. Otherwise we die of it, as Python does
     // and as a shell's loop expects, and the closed connection cancels the run.
     let interrupts = args.json.then(|| signal(SignalKind::interrupt())).transpose()?;
-    let cancel = async {
-        match interrupts {
-            Some(mut interrupts) => _ = interrupts.recv().await,
-            None => pending().await,
-        }
-    };
+    let cancel = interrupted(interrupts);
     let outcome = client.run_streaming(request, input, |event| sink.accept(event), cancel).await?;
 
     explain(&outcome);
     let code = outcome.exit_code();
     sink.finish(outcome)?;
     Ok(code.into())
+}
+
+/// Completes at the first Ctrl-C. A second one gives up on the daemon's answer.
+async fn interrupted(interrupts: Option<unix::Signal>) {
+    let Some(mut interrupts) = interrupts else { return pending().await };
+    interrupts.recv().await;
+    tokio::spawn(async move {
+        interrupts.recv().await;
+        std::process::exit(128 + libc::SIGINT);
+    });
 }
 
 /// Where a run's events go.
