@@ -1,0 +1,151 @@
+"""A run and the limits, for each kind of user on each runtime."""
+
+import json
+import unittest
+
+from machine import EMBERD, Daemon, User, agents, install_profiles, label_of, sh
+
+HOLD_MEMORY = "import time; held = b'x' * ({} << 20); time.sleep(2)"
+
+COUNT_FORKS = """
+import os, signal
+for count in range(40):
+    try:
+        if os.fork() == 0:
+            signal.pause()
+    except BlockingIOError:
+        break
+print(count)
+"""
+
+SHARE_OF_CPU = """
+import time
+wall, cpu = time.monotonic(), time.process_time()
+while time.monotonic() < wall + 4:
+    pass
+print((time.process_time() - cpu) / (time.monotonic() - wall))
+"""
+
+WRITE_8_MB = "open('/tmp/big', 'wb').write(bytes(8 << 20))"
+
+
+class Runs:
+    """What must hold everywhere. A subclass says where, and what the daemon should find there."""
+
+    runtime: str
+    user: dict
+    apparmor_profiles = False
+    reuse = "recycle"
+    limits = "cgroup v2"
+
+    @classmethod
+    def setUpClass(cls):
+        if cls.apparmor_profiles:
+            install_profiles(cls)
+        cls.daemon = Daemon(User(**cls.user), cls.runtime)
+        cls.addClassCleanup(cls.daemon.stop)
+
+    def test_status_tells_what_the_host_allows(self):
+        status = self.daemon.status()
+        self.assertEqual(
+            (status["runtime"], status["reuse"], status["limits"]),
+            (self.runtime, self.reuse, self.limits),
+            self.daemon.log(),
+        )
+
+    def test_each_run_gets_a_fresh_sandbox(self):
+        code = "import os; print(os.path.exists('/tmp/mark')); open('/tmp/mark', 'w')"
+        self.assertEqual([self.daemon.output(code) for _ in range(3)], ["False\n"] * 3)
+
+    def test_time_is_limited(self):
+        self.assertEqual(self.daemon.run("while True: pass", "--timeout=1")["status"], "timeout")
+
+    def test_memory_is_limited(self):
+        self.daemon.output(HOLD_MEMORY.format(16), "--memory=64")
+        beyond_request = self.daemon.run(HOLD_MEMORY.format(128), "--memory=64")
+        self.assertEqual(beyond_request["status"], "memory_limit")
+        beyond_profile = self.daemon.run(HOLD_MEMORY.format(700))
+        self.assertEqual(beyond_profile["status"], "memory_limit")
+        self.daemon.output(HOLD_MEMORY.format(700), "--memory=900")
+
+    def test_processes_are_limited(self):
+        self.assertEqual(self.daemon.output(COUNT_FORKS), "39\n")
+        self.assertIn(int(self.daemon.output(COUNT_FORKS, "--profile=tight")), range(12, 16))
+
+    def test_cpu_is_limited(self):
+        self.assertGreater(float(self.daemon.output(SHARE_OF_CPU)), 0.5)
+        self.assertLess(float(self.daemon.output(SHARE_OF_CPU, "--profile=slow")), 0.4)
+
+    def test_disk_is_limited(self):
+        self.daemon.output(WRITE_8_MB)
+        self.assertIn("No space left", self.daemon.run(WRITE_8_MB, "--profile=tight")["stderr"])
+
+
+class EmbeddedAsRoot(Runs, unittest.TestCase):
+    runtime = "embedded"
+    user = {"root": True}
+
+
+class EmbeddedInASession(Runs, unittest.TestCase):
+    runtime = "embedded"
+    user = {"session": True}
+    apparmor_profiles = True
+
+    def test_agents_inherit_the_profile_that_allows_namespaces(self):
+        self.daemon.output("pass")
+        self.assertEqual({label_of(pid) for pid in agents()}, {"emberd (unconfined)"})
+
+
+class EmbeddedWithoutASession(Runs, unittest.TestCase):
+    runtime = "embedded"
+    user = {"session": False}
+    limits = "watchdog"
+
+
+class DockerWithoutTheProfile(Runs):
+    runtime = "docker"
+    reuse = "never"
+
+    def test_the_log_says_how_to_recycle(self):
+        self.assertIn(f"sudo {EMBERD} apparmor install", self.daemon.log())
+
+
+class DockerWithTheProfile(Runs):
+    runtime = "docker"
+    apparmor_profiles = True
+
+    def test_containers_are_confined_by_the_profile(self):
+        self.daemon.output("pass")
+        self.assertEqual({label_of(pid) for pid in agents()}, {"emberd-container (enforce)"})
+
+    def test_the_profile_refuses_nothing_that_a_run_does(self):
+        sh("dmesg", "--clear")
+        self.daemon.output("import os; os.system('true')")
+        self.daemon.run("while True: pass", "--timeout=1")
+        self.assertNotIn('apparmor="DENIED"', sh("dmesg"))
+
+
+class DockerAsRootWithoutTheProfile(DockerWithoutTheProfile, unittest.TestCase):
+    user = {"root": True}
+
+
+class DockerAsRootWithTheProfile(DockerWithTheProfile, unittest.TestCase):
+    user = {"root": True}
+
+
+class DockerInTheGroupWithoutTheProfile(DockerWithoutTheProfile, unittest.TestCase):
+    user = {"groups": "docker"}
+
+
+class DockerInTheGroupWithTheProfile(DockerWithTheProfile, unittest.TestCase):
+    user = {"groups": "docker"}
+
+
+class FirstUse(unittest.TestCase):
+    def test_a_run_with_no_settings_starts_a_daemon_that_has_cgroups(self):
+        user = User()
+        script = f"{EMBERD} run -c 'print(1 + 1)' && {EMBERD} status --json && {EMBERD} stop >&2"
+        printed, status = sh(*user.command("sh", "-c", script)).split("\n", 1)
+        self.assertEqual(printed, "2")
+        status = json.loads(status)
+        self.assertEqual((status["runtime"], status["limits"]), ("embedded", "cgroup v2"))
