@@ -52,6 +52,8 @@ impl<P: Fn(&str)> Builder<P> {
 
     /// Builds the image `tag`. An older image keeps the name until the new one is complete.
     pub async fn build(&self, base: &Base, tag: &str) -> Result<(), Failure> {
+        // Fails on a malformed name now, and not after minutes of work.
+        self.has(tag).await.map_err(Failure::invalid)?;
         match base {
             Base::Image { name, pull } => {
                 self.obtain(name, *pull).await.map_err(Failure::unavailable)?;
@@ -68,12 +70,18 @@ impl<P: Fn(&str)> Builder<P> {
         }
     }
 
+    async fn has(&self, name: &str) -> Result<bool> {
+        match self.engine.inspect_image(name).await {
+            Ok(_) => Ok(true),
+            Err(EngineError::DockerResponseServerError { status_code: 404, .. }) => Ok(false),
+            Err(error) => Err(error).context(format!("cannot look up the image {name}")),
+        }
+    }
+
     /// Makes sure that the engine has the image `name`.
     async fn obtain(&self, name: &str, pull: bool) -> Result<()> {
-        match self.engine.inspect_image(name).await {
-            Ok(_) => return Ok(()),
-            Err(EngineError::DockerResponseServerError { status_code: 404, .. }) => {}
-            Err(error) => return Err(error).context(format!("cannot look up the image {name}")),
+        if self.has(name).await? {
+            return Ok(());
         }
         ensure!(pull, "the engine has no image {name}");
         (self.progress)(&format!("Pulling {name}"));
