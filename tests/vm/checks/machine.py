@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 EMBERD = "/usr/local/bin/emberd"
+HAS_APPARMOR_4 = Path("/etc/apparmor.d/abi/4.0").exists()
 # Software emulation is slow.
 PATIENCE = 240
 

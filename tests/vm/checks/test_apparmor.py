@@ -4,9 +4,16 @@ import subprocess
 import unittest
 from pathlib import Path
 
-from machine import EMBERD, User, attempt, install_profiles, label_of, remove_profiles, sh
-
-HAS_APPARMOR_4 = Path("/etc/apparmor.d/abi/4.0").exists()
+from machine import (
+    EMBERD,
+    HAS_APPARMOR_4,
+    User,
+    attempt,
+    install_profiles,
+    label_of,
+    remove_profiles,
+    sh,
+)
 
 
 def label_when_run(binary):
@@ -49,29 +56,43 @@ class Install(unittest.TestCase):
 
 
 class ContainerProfile(unittest.TestCase):
+    PROBES = {
+        "mount tmpfs": "mount(b'tmpfs')",
+        "mount proc": "mount(b'proc')",
+        "mount ramfs": "mount(b'ramfs')",
+        "mount sysfs": "mount(b'sysfs')",
+        "read a masked file": "open('/proc/keys')",
+        "list the firmware": "os.listdir('/sys/firmware/acpi')",
+        "write a sysctl": "open('/proc/sys/net/ipv4/ip_forward', 'w')",
+    }
+    PROBER = """
+import ctypes, os
+
+def mount(kind):
+    if ctypes.CDLL(None).mount(b'none', b'/mnt', kind, 0, None):
+        raise OSError
+
+for name, probe in {probes!r}.items():
+    try:
+        exec(probe)
+        print(name)
+    except OSError:
+        pass
+"""
+
     @classmethod
     def setUpClass(cls):
         install_profiles(cls)
 
-    def succeeds(self, profile, script):
+    def allowed_under(self, profile):
+        """The probes that succeed in a container's nested namespaces."""
         options = [f"apparmor={profile}", "seccomp=unconfined", "systempaths=unconfined"]
-        command = ["docker", "run", "--rm", "--user=1000", "--cap-drop=all", "--network=none"]
-        command += [f"--security-opt={option}" for option in options]
-        return attempt(*command, "emberd-sandbox", "sh", "-c", script).returncode == 0
+        container = ["docker", "run", "--rm", "--user=1000", "--cap-drop=all", "--network=none"]
+        container += [f"--security-opt={option}" for option in options]
+        nest = ["unshare", "-rmnpf", "--propagation=unchanged"]
+        prober = ["python3", "-c", self.PROBER.format(probes=self.PROBES)]
+        return sh(*container, "emberd-sandbox", *nest, *prober).splitlines()
 
-    def test_it_allows_the_mounts_that_the_stock_profile_refuses(self):
-        script = "unshare -rmpf sh -ec 'mount -t tmpfs none /mnt; mount -t proc none /proc'"
-        self.assertTrue(self.succeeds("emberd-container", script))
-        self.assertFalse(self.succeeds("docker-default", script))
-
-    def test_it_refuses_other_file_systems_masked_files_and_settings(self):
-        for script in (
-            "unshare -rm mount -t ramfs none /mnt",
-            "unshare -rmn mount -t sysfs none /mnt",
-            "cat /proc/keys",
-            "ls /sys/firmware/acpi",
-            "unshare -rn sh -c 'echo 1 >/proc/sys/net/ipv4/ip_forward'",
-        ):
-            with self.subTest(script):
-                self.assertTrue(self.succeeds("unconfined", script))
-                self.assertFalse(self.succeeds("emberd-container", script))
+    def test_it_allows_only_the_mounts_of_a_sandbox(self):
+        self.assertEqual(self.allowed_under("unconfined"), list(self.PROBES))
+        self.assertEqual(self.allowed_under("emberd-container"), ["mount tmpfs", "mount proc"])

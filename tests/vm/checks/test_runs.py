@@ -3,7 +3,7 @@
 import json
 import unittest
 
-from machine import EMBERD, Daemon, User, agents, install_profiles, label_of, sh
+from machine import EMBERD, HAS_APPARMOR_4, Daemon, User, agents, install_profiles, label_of, sh
 
 HOLD_MEMORY = "import time; held = b'x' * ({} << 20); time.sleep(2)"
 
@@ -91,6 +91,7 @@ class EmbeddedInASession(Runs, unittest.TestCase):
     user = {"session": True}
     apparmor_profiles = True
 
+    @unittest.skipUnless(HAS_APPARMOR_4, "older versions get no profile for the binary")
     def test_agents_inherit_the_profile_that_allows_namespaces(self):
         self.daemon.output("pass")
         self.assertEqual({label_of(pid) for pid in agents()}, {"emberd (unconfined)"})
