@@ -69,7 +69,8 @@ class ContainerProfile(unittest.TestCase):
 import ctypes, os
 
 def mount(kind):
-    if ctypes.CDLL(None).mount(b'none', b'/mnt', kind, 0, None):
+    read_only = 1
+    if ctypes.CDLL(None).mount(b'none', b'/mnt', kind, read_only, None):
         raise OSError
 
 for name, probe in {probes!r}.items():
