@@ -12,4 +12,5 @@ pub mod config;
 pub mod json;
 pub mod pool;
 pub mod runtime;
+pub mod service;
 pub mod telemetry;

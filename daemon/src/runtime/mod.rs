@@ -1,4 +1,141 @@
 //! Containers, from an engine or from namespaces.
 
 pub mod apparmor;
+mod cgroup;
+mod container;
+mod embedded;
+pub mod engine;
+mod home;
 pub mod image;
+mod payload;
+mod syscalls;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use emberd_proto::Failure;
+use emberd_proto::link::{ContainerLimits, Mount, Setup};
+use tokio::net::UnixStream;
+
+pub use self::container::{AgentChannel, Container};
+use self::embedded::Embedded;
+use self::engine::Engine;
+use self::home::Home;
+use crate::config::{RuntimeChoice, Settings};
+
+/// What a container is made to.
+#[derive(Debug, Clone)]
+pub struct Blueprint {
+    /// Whether it may serve more than one request.
+    pub recycles: bool,
+    pub preload: Vec<String>,
+    /// Variables beside those that every sandbox has.
+    pub env: Vec<(String, String)>,
+    /// Files and folders of the host beside those that every container has.
+    pub mounts: Vec<Mount>,
+    pub limits: ContainerLimits,
+    /// What a sandbox may use unless its request says otherwise.
+    pub memory_bytes: u64,
+}
+
+/// A way to put walls around an agent.
+#[async_trait]
+pub trait Runtime: Send + Sync {
+    /// `docker`, `podman` or `embedded`.
+    fn name(&self) -> &'static str;
+
+    /// What enforces the limits on memory and processors.
+    fn limiter(&self) -> &'static str;
+
+    /// What to do where a sandbox's namespaces cannot be made.
+    fn nesting_hint(&self) -> String;
+
+    /// Starts an agent within walls that allow it `memory_bytes`.
+    async fn launch(&self, blueprint: &Blueprint, memory_bytes: u64) -> Result<Launched, Failure>;
+
+    /// Removes whatever this daemon, or a dead one with its socket, has left.
+    async fn sweep(&self) -> anyhow::Result<()>;
+}
+
+/// An agent that is waiting to be told its `setup`.
+pub struct Launched {
+    walls: Box<dyn Walls>,
+    link: UnixStream,
+    setup: Setup,
+}
+
+/// A container, seen from outside.
+#[async_trait]
+trait Walls: Send + Sync {
+    async fn set_paused(&self, paused: bool) -> anyhow::Result<()>;
+
+    async fn set_memory(&self, bytes: u64) -> anyhow::Result<()>;
+
+    /// Whether the kernel has killed a process for lack of memory.
+    async fn ran_out_of_memory(&self) -> bool;
+
+    /// What the agent printed as it died.
+    async fn last_words(&self) -> String;
+
+    async fn destroy(&self) -> anyhow::Result<()>;
+}
+
+/// The runtime that `settings` ask for, with nothing left in it of an earlier daemon.
+pub async fn open(settings: &Settings) -> Result<Arc<dyn Runtime>, Failure> {
+    let home = Arc::new(Home::open(settings).map_err(Failure::unavailable)?);
+    // A dead daemon may have used the other runtime.
+    cgroup::sweep(&home).await.map_err(Failure::unavailable)?;
+    if settings.runtime != RuntimeChoice::Embedded {
+        match Engine::open(settings, home.clone()).await {
+            Ok(engine) => return Ok(Arc::new(engine)),
+            // An image that was asked for by name is not something to do without.
+            Err(why) if settings.runtime == RuntimeChoice::Auto && settings.image.is_none() => {
+                tracing::info!("using the embedded runtime: {why}");
+            }
+            Err(failure) => return Err(failure),
+        }
+    } else if home.used_engine() {
+        engine::sweep_if_reachable(&home).await;
+    }
+    Ok(Arc::new(Embedded::open(settings, home).await?))
+}
+
+impl Blueprint {
+    /// The part of an agent's setup that is the same in every runtime. `path` is its `PATH`.
+    fn setup(&self, home: &Home, python: &str, path: &str, has_cgroup: bool) -> Setup {
+        use emberd_proto::link::paths::{ENVIRONMENT, WORKDIR};
+        let threads = self.limits.millicpus.div_ceil(1000).to_string();
+        let env = [
+            ("HOME", WORKDIR),
+            ("PATH", path),
+            ("LANG", "C.UTF-8"),
+            ("USER", &home.user),
+            ("LOGNAME", &home.user),
+            ("PYTHONUSERBASE", ENVIRONMENT),
+            ("MPLBACKEND", "Agg"),
+            // These libraries would otherwise start a thread for each of the host's processors.
+            ("OMP_NUM_THREADS", &threads),
+            ("OPENBLAS_NUM_THREADS", &threads),
+            ("MKL_NUM_THREADS", &threads),
+        ];
+        let env = env.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned()));
+        let writable = self.mounts.iter().filter(|mount| mount.writable);
+        Setup {
+            wall: None,
+            nested: self.recycles,
+            python: python.to_owned(),
+            env: env.chain(self.env.iter().cloned()).collect(),
+            preload: self.preload.clone(),
+            syscall_filter: syscalls::sandbox_filter(has_cgroup),
+            has_cgroup,
+            limits: self.limits,
+            writable: writable.map(|mount| mount.target.clone()).collect(),
+        }
+    }
+}
+
+/// A read-only view of `source` at `target`.
+fn read_only(source: impl AsRef<std::path::Path>, target: impl Into<String>) -> Mount {
+    let source = source.as_ref().to_string_lossy().into_owned();
+    Mount { source, target: target.into(), writable: false }
+}

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use crate::codec::{Decode, Encode};
-use crate::{Event, Failure, InputFile, Outcome};
+use crate::{ErrorInfo, Event, Failure, Image, InputFile, Limit, LimitHit, Outcome, Status};
 
 /// Fixed places inside a container.
 pub mod paths {
     /// The agent and its Python package, read-only.
     pub const PAYLOAD: &str = "/.emberd/bin";
+    pub const BOOT: &str = "/.emberd/bin/boot.py";
     pub const AGENT: &str = "/.emberd/bin/emberd-agent";
     /// Where an engine's container finds the daemon. It accepts one connection, the agent's.
     pub const LINK: &str = "/.emberd/link";
@@ -16,6 +17,8 @@ pub mod paths {
     pub const CGROUP: &str = "/sys/fs/cgroup";
     /// The working directory and home.
     pub const WORKDIR: &str = "/sandbox";
+    /// Where Python looks for packages, as `PYTHONUSERBASE`.
+    pub const ENVIRONMENT: &str = "/.emberd/env";
     /// The folders that a sandbox may write.
     pub const SCRATCH: [&str; 3] = [WORKDIR, "/tmp", "/dev/shm"];
 }
@@ -23,8 +26,22 @@ pub mod paths {
 /// The user and group id of everything in a container. No distribution hands this one out.
 pub const SANDBOX_ID: u32 = 61_000;
 
+/// The devices that a sandbox has.
+pub const DEVICES: [&str; 5] =
+    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
+
+pub const HOSTNAME: &str = "sandbox";
+
 /// The most files that a result lists.
 pub const MAX_LISTED_FILES: usize = 10_000;
+
+/// The most bytes of figures in one result, as [`image_cost`] counts them.
+pub const MAX_IMAGE_BYTES: u64 = 32 << 20;
+
+/// The least that a figure counts for bounds their number too.
+pub fn image_cost(image: &Image) -> u64 {
+    (image.data.len() as u64).max(32 << 10)
+}
 
 /// The first frame: everything that is fixed for the life of a container.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
@@ -43,13 +60,17 @@ pub struct Setup {
     /// Whether the cgroup at [`paths::CGROUP`] is the container's own and enforces its limits.
     pub has_cgroup: bool,
     pub limits: ContainerLimits,
+    /// Folders that a sandbox may write, beside the scratch folders.
+    pub writable: Vec<String>,
 }
 
-/// The root of an embedded container.
+/// The outer wall of an embedded container.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
 pub struct Wall {
     /// In order: a later entry may lie inside an earlier one.
     pub entries: Vec<RootEntry>,
+    /// The seccomp program for the whole container.
+    pub syscall_filter: Vec<u8>,
 }
 
 /// One thing in the root of an embedded container.
@@ -103,8 +124,6 @@ pub type SandboxId = u64;
 /// From the daemon. Each channel starts with an operation; only [`ToAgent::Input`] follows one.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub enum ToAgent {
-    /// Answered by [`FromAgent::Greeting`] once the template has loaded.
-    Greet,
     /// Makes a confined sandbox, after checking that nothing is left of the one it replaces.
     /// Answered by [`FromAgent::Spare`].
     Prepare { replacing: Option<SandboxId> },
@@ -135,10 +154,24 @@ pub struct Budget {
     pub memory_bytes: u64,
 }
 
+impl Budget {
+    /// The outcome of a program that was ended for going past `limit`.
+    pub fn overrun(&self, limit: Limit) -> Outcome {
+        let millis = |time: Duration| u64::try_from(time.as_millis()).unwrap_or(u64::MAX);
+        let (status, name, value) = match (limit, self.cpu_timeout) {
+            (Limit::Memory, _) => (Status::MemoryLimit, "MemoryLimit", self.memory_bytes),
+            (Limit::CpuTime, Some(time)) => (Status::Timeout, "Timeout", millis(time)),
+            _ => (Status::Timeout, "Timeout", millis(self.timeout)),
+        };
+        let hit = LimitHit { limit, value };
+        let error = Some(ErrorInfo::new(name, hit));
+        Outcome { error, limits_hit: vec![hit], ..Outcome::new(status) }
+    }
+}
+
 /// From an agent.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub enum FromAgent {
-    Greeting(Greeting),
     Spare(SandboxId),
     /// The files are in place and the clock is running. Sent only for a job that has files.
     Started,
@@ -147,6 +180,10 @@ pub enum FromAgent {
     /// Can stand in for any last message.
     Failed(Failure),
 }
+
+/// The agent's answer to [`Setup`]. A guard that cannot be had is `Unavailable`, and an
+/// interpreter or a preload that does not load is `Invalid`.
+pub type SetupReply = Result<Greeting, Failure>;
 
 /// What a container turned out to hold.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]

@@ -1,7 +1,8 @@
 //! The protocol between the daemon and an agent, over one plain byte stream.
 //!
-//! The daemon sends a [`Setup`] frame. After it, the stream carries many channels (see [`Link`]),
-//! one for each operation. Both ends come from the same build, so there are no versions.
+//! The daemon sends a [`Setup`] frame and gets a [`SetupReply`]. From then on the stream carries many
+//! channels (see [`Link`]), one for each operation. Both ends come from the same build, so there
+//! are no versions.
 
 mod messages;
 mod mux;

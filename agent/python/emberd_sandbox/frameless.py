@@ -1,0 +1,51 @@
+"""Calls the user's script with no Python frame below it, and still catches what it raises.
+
+Under `python main.py` the script's frame is the first: stack traces start there, and the whole
+recursion limit is the script's. A plain `exec` would show emberd's frames to both.
+
+Releasing a generator closes it. If it is suspended in `yield from`, Python first calls `close` on
+the inner iterator, from C and before it enters the generator's frame, and then throws whatever that
+raised into the generator. So the script is made the `close` of an iterator.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Generator
+
+
+class _Closing:
+    """An endless iterator whose `close` is a given function."""
+
+    def __init__(self, close: Callable[[], object]) -> None:
+        self.close = close
+
+    def __iter__(self) -> _Closing:
+        return self
+
+    def __next__(self) -> None:
+        return None
+
+
+def on_release(call: Callable[[], object], then: Callable[[list[BaseException]], object]) -> object:
+    """Returns an object whose release runs `call`, and passes what that raised, if anything, to `then`.
+
+    `then` is left with the only references, so that it decides when the script's objects die.
+    """
+
+    def wait(inner: list[_Closing]) -> Generator[None, None, None]:
+        raised = []
+        try:
+            yield from inner.pop()
+        except BaseException as error:
+            below = error.__traceback__.tb_next if error.__traceback__ else None
+            # Where `close` returned, this is a GeneratorExit that has passed through no frame.
+            if below is not None or not isinstance(error, GeneratorExit):
+                raised.append(error.with_traceback(below))
+            del below
+        then(raised)
+
+    waiting = wait([_Closing(call)])
+    next(waiting)
+    return waiting

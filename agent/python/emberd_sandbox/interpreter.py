@@ -1,0 +1,68 @@
+"""What this interpreter has loaded, and so what a fork of it can and cannot honour."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+# Read while Python or its C library starts.
+_STARTUP_VARIABLES = ("PYTHON", "LANG", "LC_", "LOCPATH", "LD_", "GLIBC_", "MALLOC_", "HOME")
+# Read by native code in packages as it loads, where we cannot watch.
+_NATIVE_VARIABLES = ("OMP_", "OPENBLAS_", "MKL_", "NPY_", "GOTO", "KMP_", "BLIS_", "OPENSSL_", "SSL_")
+
+
+class Interpreter:
+    def __init__(self, started_with: set[str]) -> None:
+        """Hides emberd's own modules, given those that Python had loaded before them."""
+        self._started_with = started_with
+        # Built-in modules stay: some keep their state in the module object.
+        ours = set(sys.modules) - started_with - set(sys.builtin_module_names)
+        self._hidden = [sys.modules.pop(name) for name in ours]
+        self._hidden.append(sys.modules["__main__"])
+        self._preloaded: set[str] = set()
+        self._variables_read: set[str] = set()
+        self._variable_prefixes: tuple[str, ...] = _STARTUP_VARIABLES
+        # With PYTHONSAFEPATH the script's folder is not on the path, and neither was ours.
+        self.puts_script_on_path = not getattr(sys.flags, "safe_path", False)
+        if self.puts_script_on_path:
+            sys.path_importer_cache.pop(sys.path.pop(0), None)
+        self.modules = set(sys.modules)
+
+    def preload(self, names: list[str]) -> None:
+        """Imports modules, and notes which environment variables they read as they load."""
+        environ = type(os.environ)
+        look_up = environ.__getitem__
+
+        def watch(mapping: os._Environ[str], key: str) -> str:
+            self._variables_read.add(os.fsdecode(key))
+            return look_up(mapping, key)
+
+        environ.__getitem__ = watch  # type: ignore[assignment, method-assign]
+        try:
+            for name in names:
+                _import(name)
+        finally:
+            environ.__getitem__ = look_up  # type: ignore[method-assign]
+        self.modules = set(sys.modules)
+        self._preloaded = {name.partition(".")[0] for name in self.modules - self._started_with}
+        self._variable_prefixes += _NATIVE_VARIABLES
+
+    def can_honour(self, env: dict[str, str], paths: list[str]) -> bool:
+        """Whether a run with these variables and files behaves here as in a new interpreter."""
+        for name in env:
+            if name in self._variables_read or name.startswith(self._variable_prefixes):
+                return False
+        for path in paths:
+            top = os.path.normpath(path).partition("/")[0]
+            module, _, suffix = top.partition(".")
+            is_importable = suffix in ("", "py", "pyc") or suffix.endswith("so")
+            if is_importable and module in self._preloaded:
+                return False
+        return True
+
+
+def _import(name: str) -> None:
+    try:
+        __import__(name)
+    except BaseException as error:
+        raise RuntimeError(f"cannot preload {name}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,65 @@
+"""Messages to and from the agent: lists of byte strings, as `message.rs` describes."""
+
+from __future__ import annotations
+
+import os
+
+# High enough that the user's first file is descriptor 3, as in any other program.
+CONTROL = 200
+
+
+def encode(*fields: bytes) -> bytes:
+    body = b"".join([len(field).to_bytes(4, "little") + field for field in fields])
+    return len(body).to_bytes(4, "little") + body
+
+
+def decode(message: bytes | bytearray) -> list[bytes]:
+    fields = []
+    start = 4
+    while start < len(message):
+        end = start + 4 + int.from_bytes(message[start : start + 4], "little")
+        fields.append(bytes(message[start + 4 : end]))
+        start = end
+    return fields
+
+
+def text(value: str, most: int) -> bytes:
+    """The field for `value`, with its middle cut where it is over `most` characters."""
+    if len(value) > most:
+        value = value[: most // 2] + "\n[...]\n" + value[-most // 2 :]
+    return value.encode("utf-8", "backslashreplace")
+
+
+class Control:
+    """A runner's socket to the agent. It holds its own references to what a user might patch."""
+
+    def __init__(self) -> None:
+        self._read, self._write = os.read, os.write
+        self._fstat, self._getpid = os.fstat, os.getpid
+        self._identity = self._identify()
+
+    def _identify(self) -> tuple[int, int, int] | None:
+        try:
+            status = self._fstat(CONTROL)
+        except OSError:
+            return None
+        return self._getpid(), status.st_dev, status.st_ino
+
+    def receive(self) -> list[bytes]:
+        """The next message. The agent sends none before the last is answered."""
+        message = bytearray()
+        while len(message) < 4 or len(message) < 4 + int.from_bytes(message[:4], "little"):
+            chunk = self._read(CONTROL, 400 if len(message) < 4 else 1 << 18)
+            if not chunk:
+                os._exit(1)
+            message += chunk
+        return decode(message)
+
+    def send(self, *fields: bytes) -> bool:
+        """Sends a message, unless this is a fork of the runner or the user closed the socket."""
+        if self._identify() != self._identity:
+            return False
+        message = encode(*fields)
+        while message:
+            message = message[self._write(CONTROL, message) :]
+        return True

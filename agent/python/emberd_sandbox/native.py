@@ -1,0 +1,54 @@
+"""The C functions that Python's standard library does not wrap."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+_PR_SET_SECCOMP = 22
+_SECCOMP_MODE_FILTER = 2
+_CAPABILITY_VERSION_3 = 0x20080522
+# Calls added since Linux 5.1 have one number on every architecture.
+_LANDLOCK_RESTRICT_SELF = 446
+
+# Symbols are looked up here, once, and not in each fork.
+_libc = ctypes.PyDLL(None, use_errno=True)
+_setns, _capset, _prctl = _libc.setns, _libc.capset, _libc.prctl
+_syscall, _fflush, _py_exit = _libc.syscall, _libc.fflush, _libc.Py_Exit
+_CAPABILITY_HEADER = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
+_NO_CAPABILITIES = (ctypes.c_uint32 * 6)()
+
+
+class SeccompProgram(ctypes.Structure):
+    _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
+
+
+def _check(result: int, action: str) -> None:
+    if result != 0:
+        raise RuntimeError(f"cannot {action}: {os.strerror(ctypes.get_errno())}")
+
+
+def join_namespace(descriptor: int) -> None:
+    _check(_setns(descriptor, 0), "join a sandbox's namespace")
+
+
+def drop_capabilities() -> None:
+    _check(_capset(_CAPABILITY_HEADER, _NO_CAPABILITIES), "drop capabilities")
+
+
+def enforce_landlock(ruleset: int) -> None:
+    _check(_syscall(_LANDLOCK_RESTRICT_SELF, ruleset, 0), "enforce the Landlock rules")
+
+
+def enforce_seccomp(program: SeccompProgram) -> None:
+    result = _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.byref(program))
+    _check(result, "install the seccomp filter")
+
+
+def flush_c_streams() -> None:
+    _fflush(None)
+
+
+def finalize_and_exit(code: int) -> None:
+    """Ends the interpreter the slow way, as `sys.exit` at the top of a script does."""
+    _py_exit(code)

@@ -1,0 +1,28 @@
+"""Gives each sandbox random numbers of its own.
+
+Libraries that notice a fork by its process id miss these, since every runner has the same one.
+`random` needs no help: it reseeds itself in `os.fork`.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def reseed() -> None:
+    loaded: dict[str, Any] = sys.modules
+    if "numpy.random" in loaded:
+        loaded["numpy.random"].seed(memoryview(os.urandom(32)).cast("I").tolist())
+    if "tempfile" in loaded:
+        loaded["tempfile"]._name_sequence = None
+    if "_ssl" in loaded:
+        loaded["_ssl"].RAND_add(os.urandom(48), 48)
+    if "multiprocessing.process" in loaded:
+        loaded["multiprocessing.process"].current_process().authkey = os.urandom(32)
+    if "sympy.core.random" in loaded:
+        loaded["sympy.core.random"].seed()

@@ -1,0 +1,103 @@
+"""The template: imports the preloads once, then forks a runner for each sandbox.
+
+It never sees a user's code, data or environment.
+"""
+
+from __future__ import annotations
+
+import _socket
+import gc
+import os
+import sys
+
+from . import confine, messages, native, randomness, runner, stdio
+from .interpreter import Interpreter
+
+_MAX_PACKET = 1 << 16
+_MAX_DESCRIPTORS = 16
+
+
+def serve(interpreter: Interpreter) -> None:
+    """Serves the agent. Returns only in a runner, confined and warm."""
+    agent = _socket.socket(fileno=os.dup(0))
+    _redirect_to_null(0)
+    _, program, preload = messages.decode(agent.recv(_MAX_PACKET))
+    syscall_filter = native.SeccompProgram(len(program) // 8, program)
+    try:
+        _load(interpreter, preload.decode().split())
+    except Exception as error:
+        agent.send(messages.encode(b"failed", messages.text(str(error), 1500)))
+        os._exit(1)
+    inherited = [descriptor for descriptor in _open_descriptors() if descriptor > 2]
+    gc.collect()
+    # The collector would otherwise write to, and so copy, every page of objects in each fork.
+    gc.freeze()
+    agent.send(messages.encode(b"ready", sys.version.split()[0].encode()))
+
+    handles = _answer_until_forked(agent)
+    agent.detach()
+    try:
+        confine.confine(handles, syscall_filter)
+        randomness.reseed()
+        runner.rehearse(interpreter)
+        confine.keep_only_stdio(handles, inherited)
+    except Exception as error:
+        os.write(messages.CONTROL, messages.encode(b"failed", messages.text(str(error), 1500)))
+        os._exit(1)
+
+
+def _load(interpreter: Interpreter, preload: list[str]) -> None:
+    interpreter.preload(preload)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    _redirect_to_null(1)
+    _redirect_to_null(2)
+    stdio.install()
+    # Some native thread pools, such as OpenBLAS's, stand down for a fork.
+    if os.fork() == 0:
+        os._exit(0)
+    os.wait()
+    if len(os.listdir("/proc/self/task")) > 1:
+        raise RuntimeError("the preloads leave a thread running, which no fork could inherit")
+    for _ in range(10):
+        # Often enough for the interpreter to specialise our own code, and fill its caches.
+        runner.rehearse(interpreter)
+
+
+def _answer_until_forked(agent: _socket.socket) -> confine.Handles:
+    space = _socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
+    while True:
+        packet, ancillary, _, _ = agent.recvmsg(256, space)
+        if not packet:
+            os._exit(0)
+        order, argument = messages.decode(packet)
+        if order == b"reap":
+            agent.send(messages.encode(b"done", b"%d" % os.waitpid(int(argument), 0)[1]))
+            continue
+        handles = confine.Handles(memoryview(ancillary[0][2]).cast("i").tolist(), bool(argument))
+        if not handles.namespaces:
+            agent.send(messages.encode(b"done", b"%d" % os.getpid()))
+            return handles
+        # A process cannot change its own PID namespace, only that of its next children.
+        native.join_namespace(handles.namespaces[0])
+        pid = os.fork()
+        if pid == 0:
+            return handles
+        agent.send(messages.encode(b"done", b"%d" % pid))
+        for descriptor in handles.all:
+            os.close(descriptor)
+
+
+def _redirect_to_null(descriptor: int) -> None:
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, descriptor)
+    os.close(null)
+
+
+def _open_descriptors() -> list[int]:
+    # The listing includes its own descriptor, which is closed by now.
+    return [int(name) for name in os.listdir("/proc/self/fd") if _is_open(name)]
+
+
+def _is_open(name: str) -> bool:
+    return os.path.lexists(f"/proc/self/fd/{name}")

@@ -1,0 +1,163 @@
+//! Files in and out of `/sandbox`.
+//!
+//! The sandbox controls everything below it, so each path is opened one part at a time, no link is
+//! followed, and only regular files are read.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use anyhow::Result;
+use emberd_proto::codec::CHUNK;
+use emberd_proto::link::{FromAgent, LinkError, MAX_LISTED_FILES, paths};
+use emberd_proto::{Event, check_path};
+use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, Stat, Timespec, Timestamps};
+use rustix::io::Errno;
+
+use crate::server::Replies;
+
+/// Deeper folders are not listed.
+const MAX_DEPTH: usize = 64;
+
+const SAFELY: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::CLOEXEC);
+const FOLDER: OFlags = SAFELY.union(OFlags::DIRECTORY);
+
+pub(crate) struct Workdir(OwnedFd);
+
+/// The regular files at one moment.
+#[derive(Default)]
+pub(crate) struct Snapshot(HashMap<Vec<u8>, Stamp>);
+
+/// Changes whenever a file's contents do.
+#[derive(PartialEq)]
+struct Stamp {
+    inode: u64,
+    size: u64,
+    modified: (i64, u64),
+}
+
+impl Stamp {
+    fn of(stat: &Stat) -> Self {
+        let modified = (stat.st_mtime, stat.st_mtime_nsec);
+        Self { inode: stat.st_ino, size: stat.st_size.cast_unsigned(), modified }
+    }
+}
+
+fn is(stat: &Stat, kind: FileType) -> bool {
+    FileType::from_raw_mode(stat.st_mode) == kind
+}
+
+impl Workdir {
+    pub(crate) fn open(root: BorrowedFd) -> io::Result<Self> {
+        Ok(Self(fs::openat(root, &paths::WORKDIR[1..], FOLDER, Mode::empty())?))
+    }
+
+    /// Opens the regular file at `path`. With `OFlags::CREATE`, its folders are made too.
+    fn open_file(&self, path: &[u8], flags: OFlags) -> io::Result<File> {
+        let parts = check_path(path).map_err(io::Error::other)?;
+        let (name, parents) = parts.split_last().expect("a checked path has a name");
+        let mut folder: Option<OwnedFd> = None;
+        for &parent in parents {
+            let above = folder.as_ref().unwrap_or(&self.0);
+            if flags.contains(OFlags::CREATE) {
+                match fs::mkdirat(above, parent, 0o755.into()) {
+                    Err(Errno::EXIST) => {}
+                    other => other?,
+                }
+            }
+            folder = Some(fs::openat(above, parent, FOLDER, Mode::empty())?);
+        }
+        let mode = if flags.contains(OFlags::CREATE) { 0o644.into() } else { Mode::empty() };
+        let file = fs::openat(folder.as_ref().unwrap_or(&self.0), *name, flags | SAFELY, mode)?;
+        if !is(&fs::fstat(&file)?, FileType::RegularFile) {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        Ok(file.into())
+    }
+
+    pub(crate) fn create(&self, path: &str) -> io::Result<File> {
+        self.open_file(path.as_bytes(), OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)
+    }
+
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        let mut snapshot = Snapshot::default();
+        walk(self.0.as_fd(), b"", 0, &mut snapshot);
+        snapshot
+    }
+
+    /// Sends each file that differs from `before`, with its contents while `data_budget` lasts:
+    /// sparse files and hard links can claim more than the disk holds. Returns whether all were listed.
+    pub(crate) async fn send_changes(
+        &self,
+        before: &Snapshot,
+        mut data_budget: Option<u64>,
+        replies: &Replies,
+    ) -> Result<bool, LinkError> {
+        let now = self.snapshot().0.into_iter();
+        let changed = now.filter(|(path, stamp)| before.0.get(path) != Some(stamp));
+        let mut changed: Vec<_> = changed.map(|(path, stamp)| (path, stamp.size)).collect();
+        changed.sort_unstable();
+        let all_listed = changed.len() <= MAX_LISTED_FILES;
+        for (path, size) in changed.into_iter().take(MAX_LISTED_FILES) {
+            let left = data_budget.and_then(|budget| budget.checked_sub(size));
+            let file = left.and_then(|_| self.open_file(&path, OFlags::RDONLY).ok());
+            let has_data = file.is_some();
+            replies.send(FromAgent::Event(Event::File { path, size, has_data })).await?;
+            if let Some(file) = file {
+                data_budget = left;
+                send_contents(file, size, replies).await?;
+            }
+        }
+        Ok(all_listed)
+    }
+}
+
+impl Snapshot {
+    /// Records a file that the agent has just written, so that only later changes show.
+    pub(crate) fn record(&mut self, path: &str, file: &File) -> io::Result<()> {
+        // The clock that stamps files moves in ticks, so a write within this one would not show.
+        let mut stat = fs::fstat(file)?;
+        stat.st_mtime_nsec ^= 1;
+        let last_modification =
+            Timespec { tv_sec: stat.st_mtime, tv_nsec: stat.st_mtime_nsec.cast_signed() };
+        fs::futimens(file, &Timestamps { last_access: last_modification, last_modification })?;
+        let path = check_path(path.as_bytes()).map_err(io::Error::other)?.join(&b'/');
+        self.0.insert(path, Stamp::of(&stat));
+        Ok(())
+    }
+}
+
+/// Sends exactly `size` bytes, whatever becomes of the file meanwhile.
+async fn send_contents(file: File, size: u64, replies: &Replies) -> Result<(), LinkError> {
+    let mut contents = file.chain(io::repeat(0)).take(size);
+    while contents.limit() > 0 {
+        let mut chunk = Vec::with_capacity(CHUNK);
+        let read = contents.by_ref().take(CHUNK as u64).read_to_end(&mut chunk);
+        read.map_err(|error| LinkError::Broken(error.to_string()))?;
+        replies.send(FromAgent::Event(Event::FileData(chunk))).await?;
+    }
+    Ok(())
+}
+
+/// Adds the files below `folder`. What cannot be read, or vanishes meanwhile, is left out.
+fn walk(folder: BorrowedFd, prefix: &[u8], depth: usize, snapshot: &mut Snapshot) {
+    for entry in Dir::read_from(folder).into_iter().flatten().map_while(Result::ok) {
+        let name = entry.file_name();
+        if matches!(name.to_bytes(), b"." | b".." | b"__pycache__") {
+            continue;
+        }
+        let path = [prefix, name.to_bytes()].concat();
+        let Ok(stat) = fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
+        if check_path(&path).is_err() {
+            continue;
+        }
+        if is(&stat, FileType::RegularFile) {
+            snapshot.0.insert(path, Stamp::of(&stat));
+        } else if depth < MAX_DEPTH
+            && let Ok(below) = fs::openat(folder, name, FOLDER, Mode::empty())
+        {
+            walk(below.as_fd(), &[&path[..], b"/"].concat(), depth + 1, snapshot);
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! The init: PID 1 of a sandbox. When it dies, the kernel ends everything in its namespaces.
+//!
+//! Python cannot take this place, because PID 1 ignores the signals that it sends itself.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use emberd_proto::link::{Setup, paths};
+use rustix::mount::MountFlags;
+use rustix::process::{self, Pid, PidfdFlags, Signal};
+use rustix::thread::{CapabilitySet, UnshareFlags};
+use tokio::io::unix::AsyncFd;
+
+use crate::message::{self, Packets};
+use crate::mounts::{self, INERT};
+use crate::{privileges, sys};
+
+pub(crate) const NAMESPACES: UnshareFlags = UnshareFlags::NEWPID
+    .union(UnshareFlags::NEWNS)
+    .union(UnshareFlags::NEWNET)
+    .union(UnshareFlags::NEWIPC)
+    .union(UnshareFlags::NEWUTS);
+
+/// The same namespaces by their names in `/proc`. The template expects the PID namespace first.
+pub(crate) const NAMESPACE_NAMES: [&str; 5] = ["pid", "mnt", "net", "ipc", "uts"];
+
+/// What `/proc` tells of the host's kernel, keys and hardware.
+const PROC_MASKS: [&str; 13] = [
+    "/proc/acpi",
+    "/proc/asound",
+    "/proc/cmdline",
+    "/proc/config.gz",
+    "/proc/interrupts",
+    "/proc/kallsyms",
+    "/proc/kcore",
+    "/proc/keys",
+    "/proc/latency_stats",
+    "/proc/sched_debug",
+    "/proc/scsi",
+    "/proc/timer_list",
+    "/proc/timer_stats",
+];
+
+/// What is the same for every init of a container, worked out once.
+pub(crate) struct Plan {
+    scratch_options: String,
+    masks: Vec<&'static str>,
+}
+
+impl Plan {
+    pub(crate) fn new(setup: &Setup) -> Self {
+        let masks = PROC_MASKS.into_iter().filter(|path| Path::new(path).exists()).collect();
+        Self { scratch_options: setup.limits.scratch_options(), masks }
+    }
+}
+
+/// The life of an init, which starts in new [`NAMESPACES`].
+pub(crate) fn main(agent: BorrowedFd, plan: &Plan) {
+    match build(plan).and_then(|()| announce(agent)) {
+        Ok(()) => obey(agent),
+        Err(error) => message::send_failure(agent, &error),
+    }
+}
+
+fn build(plan: &Plan) -> Result<()> {
+    for folder in paths::SCRATCH {
+        let mode = if folder == paths::WORKDIR { "755" } else { "1777" };
+        mounts::fresh("tmpfs", folder, INERT, &format!("{},mode={mode}", plan.scratch_options))?;
+    }
+    let no_programs = MountFlags::NOSUID | MountFlags::NOEXEC;
+    mounts::fresh("devpts", "/dev/pts", no_programs, "ptmxmode=666,max=16")?;
+    mounts::fresh("proc", "/proc", INERT | no_programs | MountFlags::RDONLY, "")?;
+    plan.masks.iter().try_for_each(|path| mounts::mask(path))?;
+    sys::bring_up_loopback().context("cannot bring up the loopback interface")?;
+    privileges::keep_only(CapabilitySet::empty())
+}
+
+/// Hands the agent this process, its root and its namespaces.
+fn announce(agent: BorrowedFd) -> Result<()> {
+    let mut handles = vec![process::pidfd_open(Pid::INIT, PidfdFlags::empty())?];
+    handles.push(File::open("/")?.into());
+    for name in NAMESPACE_NAMES {
+        handles.push(File::open(format!("/proc/self/ns/{name}"))?.into());
+    }
+    let handles: Vec<_> = handles.iter().map(AsFd::as_fd).collect();
+    Ok(message::send(agent, &[b"ready"], &handles)?)
+}
+
+/// Serves the agent until it hangs up. Orphans are reaped by the kernel meanwhile.
+fn obey(agent: BorrowedFd) {
+    while let Ok(order) = message::receive(agent) {
+        match order.message.fields()[..] {
+            [b"stop"] => signal_everyone(Signal::STOP),
+            [b"continue"] => signal_everyone(Signal::CONT),
+            _ => return,
+        }
+    }
+}
+
+/// Signals every process in this PID namespace but the caller, which is its PID 1.
+pub(crate) fn signal_everyone(signal: Signal) {
+    // `kill(-1, ...)`. It fails only where there is nobody to signal.
+    let _ = process::kill_process_group(Pid::INIT, signal);
+}
+
+/// The agent's handle on an init.
+pub(crate) struct Init {
+    socket: Packets,
+    process: AsyncFd<OwnedFd>,
+    pub(crate) root: OwnedFd,
+    /// In the order of [`NAMESPACE_NAMES`].
+    pub(crate) namespaces: Vec<OwnedFd>,
+}
+
+impl Init {
+    /// Waits for the init at the other end of `socket` to finish building.
+    pub(crate) async fn meet(socket: Packets) -> Result<Self> {
+        let packet = socket.receive().await.context("a sandbox's init died")?;
+        packet.message.expect(b"ready")?;
+        let mut handles = packet.descriptors.into_iter();
+        let (Some(process), Some(root)) = (handles.next(), handles.next()) else {
+            bail!("a sandbox's init sent no descriptors");
+        };
+        Ok(Self {
+            socket,
+            process: sys::watch_readable(process)?,
+            root,
+            namespaces: handles.collect(),
+        })
+    }
+
+    /// Stops or continues every process in the sandbox.
+    pub(crate) fn set_stopped(&self, stopped: bool) {
+        // An init that is gone has no processes left to stop.
+        let _ = self.socket.send(&[if stopped { b"stop" } else { b"continue" }], &[]);
+    }
+
+    pub(crate) fn kill(&self) {
+        let _ = process::pidfd_send_signal(&self.process, Signal::KILL);
+    }
+
+    /// Completes when the init has exited, which it does only after all others in the sandbox.
+    pub(crate) async fn gone(&self) -> Result<()> {
+        Ok(self.process.readable().await.map(drop)?)
+    }
+}

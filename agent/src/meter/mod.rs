@@ -1,0 +1,265 @@
+//! Measures what a sandbox uses, and notices when it meets a limit.
+//!
+//! The numbers come from the container's cgroup where it has one. Otherwise they come from `/proc`,
+//! and the meter is also the watchdog that holds the sandbox to its share of the processors.
+
+mod cgroup;
+mod processes;
+
+use std::fs::File;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use emberd_proto::link::{Budget, ContainerLimits, Setup, paths};
+use emberd_proto::units::{KIB, MIB};
+use emberd_proto::{Limit, LimitHit, Usage};
+use rustix::fs::{Mode, OFlags, fstatvfs, openat};
+use rustix::process::Pid;
+
+pub(crate) use self::cgroup::Cgroup;
+use self::cgroup::Counters;
+use self::processes::Processes;
+
+/// Samples are close enough that memory growing at this rate cannot get far past its limit.
+const FASTEST_GROWTH_PER_MS: u64 = 4 * MIB;
+pub(crate) const SHORTEST_INTERVAL: Duration = Duration::from_millis(2);
+const LONGEST_INTERVAL: Duration = Duration::from_millis(25);
+/// How far a sandbox may run ahead of its share before the watchdog stops it. `/proc` counts CPU
+/// time in steps of 10 ms.
+const CPU_SLACK: Duration = Duration::from_millis(40);
+/// A spare that seems to use more than this has inherited memory from an earlier sandbox.
+const LARGEST_SPARE: u64 = 48 * MIB;
+
+enum Source {
+    Cgroup { cgroup: Arc<Cgroup>, baseline_bytes: u64, start: Counters },
+    Processes(Processes),
+}
+
+pub(crate) struct Meter {
+    source: Source,
+    limits: ContainerLimits,
+    scratch: Vec<OwnedFd>,
+    runner_status: File,
+    /// What the runner had resident as a spare, and how much of that was its own.
+    spare: Resident,
+    spare_bytes: u64,
+    /// Whether nothing but this meter holds the sandbox to its share of the processors.
+    throttles: bool,
+    tally: Tally,
+}
+
+/// What has been seen since the code started.
+struct Tally {
+    started: Instant,
+    sampled: Instant,
+    memory: u64,
+    peak_memory: u64,
+    cpu: Duration,
+    cpu_debt: Duration,
+    stopped: bool,
+    throttled: Duration,
+    hit: Vec<LimitHit>,
+}
+
+#[derive(Clone, Copy)]
+struct Resident {
+    peak: u64,
+    files: u64,
+}
+
+/// The number after `key` at the start of a line of a `/proc` or cgroup file.
+pub(crate) fn field(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| {
+        let mut words = line.split_ascii_whitespace();
+        (words.next()? == key).then(|| words.next()?.parse().ok())?
+    })
+}
+
+/// The present contents of a `/proc` or cgroup file that stays open.
+fn reread(file: &File) -> std::io::Result<String> {
+    let mut buffer = [0; 4096];
+    let length = file.read_at(&mut buffer, 0)?;
+    Ok(String::from_utf8_lossy(&buffer[..length]).into_owned())
+}
+
+impl Resident {
+    fn parse(status: &str) -> Option<Self> {
+        let (peak, files) = (field(status, "VmHWM:")?, field(status, "RssFile:")?);
+        Some(Self { peak: peak * KIB, files: files * KIB })
+    }
+}
+
+impl Tally {
+    fn new(memory: u64) -> Self {
+        let now = Instant::now();
+        Self {
+            started: now,
+            sampled: now,
+            memory,
+            peak_memory: memory,
+            cpu: Duration::ZERO,
+            cpu_debt: Duration::ZERO,
+            stopped: false,
+            throttled: Duration::ZERO,
+            hit: Vec::new(),
+        }
+    }
+}
+
+impl Meter {
+    /// A meter for a spare, given the runner's `/proc` status, and the container's cgroup with the
+    /// memory that it uses when empty.
+    pub(crate) fn new(
+        root: BorrowedFd,
+        runner: Pid,
+        status: &str,
+        cgroup: Option<(Arc<Cgroup>, u64)>,
+        setup: &Setup,
+    ) -> Result<Self> {
+        let open = |path: &str| {
+            openat(root, &path[1..], OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
+        };
+        let (source, spare_bytes) = if let Some((cgroup, baseline_bytes)) = cgroup {
+            let spare_bytes = cgroup.memory()?.saturating_sub(baseline_bytes);
+            ensure!(spare_bytes < LARGEST_SPARE + baseline_bytes, "an earlier sandbox left memory");
+            let start = cgroup.counters()?;
+            (Source::Cgroup { cgroup, baseline_bytes, start }, spare_bytes)
+        } else {
+            let processes = Processes::new(open("/proc")?, runner, status);
+            let spare_bytes = processes.spare_bytes;
+            (Source::Processes(processes), spare_bytes)
+        };
+        Ok(Self {
+            source,
+            limits: setup.limits,
+            scratch: paths::SCRATCH.into_iter().map(open).collect::<Result<_, _>>()?,
+            runner_status: File::open(format!("/proc/{}/status", runner.as_raw_pid()))?,
+            spare: Resident::parse(status).unwrap_or(Resident { peak: 0, files: 0 }),
+            spare_bytes,
+            throttles: setup.wall.is_some() && !setup.has_cgroup,
+            tally: Tally::new(spare_bytes),
+        })
+    }
+
+    /// Starts the clock.
+    pub(crate) fn start(&mut self) {
+        self.tally = Tally::new(self.spare_bytes);
+    }
+
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.tally.started.elapsed()
+    }
+
+    /// Takes a sample, and returns the limit of `budget` that the sandbox is past, if any.
+    pub(crate) fn sample(&mut self, budget: &Budget) -> Result<Option<Limit>> {
+        let scratch_bytes = self.check_disk();
+        // Nothing can allocate much before the first sample is due, and this is the costly part.
+        let with_memory = self.elapsed() >= SHORTEST_INTERVAL;
+        let before = self.tally.cpu;
+        let (mut out_of_memory, out_of_processes);
+        match &mut self.source {
+            Source::Cgroup { cgroup, baseline_bytes, start } => {
+                let now = cgroup.counters()?;
+                if with_memory {
+                    self.tally.memory = cgroup.memory()?.saturating_sub(*baseline_bytes);
+                }
+                self.tally.cpu = now.cpu.saturating_sub(start.cpu);
+                self.tally.throttled = now.throttled.saturating_sub(start.throttled);
+                out_of_memory = now.oom_kills > start.oom_kills;
+                out_of_processes = now.refused_forks > start.refused_forks;
+            }
+            Source::Processes(processes) => {
+                let mut tasks = 0;
+                if with_memory {
+                    (self.tally.memory, tasks) = processes.survey(scratch_bytes);
+                }
+                self.tally.cpu = processes.cpu();
+                out_of_memory = false;
+                out_of_processes = tasks >= self.limits.processes.into();
+            }
+        }
+        self.tally.peak_memory = self.tally.peak_memory.max(self.tally.memory);
+        self.account_for_share(self.tally.cpu.saturating_sub(before));
+        if out_of_processes {
+            self.note(Limit::Processes);
+        }
+        out_of_memory |= self.tally.memory > budget.memory_bytes;
+        let out_of_cpu = budget.cpu_timeout.is_some_and(|limit| self.tally.cpu > limit);
+        Ok(out_of_memory.then_some(Limit::Memory).or(out_of_cpu.then_some(Limit::CpuTime)))
+    }
+
+    /// How long it is safe to wait for the next sample.
+    pub(crate) fn interval(&self, budget: &Budget) -> Duration {
+        let headroom = budget.memory_bytes.saturating_sub(self.tally.memory);
+        let until_full = Duration::from_millis(headroom / FASTEST_GROWTH_PER_MS);
+        let until_spent = budget.cpu_timeout.map(|limit| limit.saturating_sub(self.tally.cpu));
+        // A short program is sampled in proportion, so that its peak means something.
+        let soonest = until_full.min(until_spent.unwrap_or(until_full)).min(self.elapsed());
+        soonest.clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
+    }
+
+    fn account_for_share(&mut self, used: Duration) {
+        let tally = &mut self.tally;
+        let passed = std::mem::replace(&mut tally.sampled, Instant::now()).elapsed();
+        if self.throttles {
+            let allowed = passed * self.limits.millicpus / 1000;
+            tally.cpu_debt = (tally.cpu_debt + used).saturating_sub(allowed);
+            tally.throttled += if tally.stopped { passed } else { Duration::ZERO };
+            tally.stopped = tally.cpu_debt > if tally.stopped { Duration::ZERO } else { CPU_SLACK };
+        }
+    }
+
+    /// Whether the sandbox has to stand still until it is back within its share.
+    pub(crate) fn is_over_share(&self) -> bool {
+        self.tally.stopped
+    }
+
+    /// Notes any scratch folder that is full, and returns the bytes in all of them.
+    fn check_disk(&mut self) -> u64 {
+        let folders: Vec<_> = self.scratch.iter().flat_map(fstatvfs).collect();
+        if folders.iter().any(|it| it.f_blocks > 0 && it.f_bfree == 0) {
+            self.note(Limit::Disk);
+        }
+        if folders.iter().any(|it| it.f_files > 0 && it.f_ffree == 0) {
+            self.note(Limit::Files);
+        }
+        folders.iter().map(|it| it.f_blocks.saturating_sub(it.f_bfree) * it.f_frsize).sum()
+    }
+
+    /// Notes the limit behind an uncaught `OSError`, which a sample can miss.
+    pub(crate) fn note_errno(&mut self, errno: i32) {
+        if errno == libc::ENOSPC && !self.tally.hit.iter().any(|hit| hit.limit == Limit::Files) {
+            self.note(Limit::Disk);
+        }
+    }
+
+    fn note(&mut self, limit: Limit) {
+        let value = match limit {
+            Limit::Processes => self.limits.processes.into(),
+            Limit::Files => self.limits.files(),
+            Limit::Cpu => self.limits.millicpus.into(),
+            _ => self.limits.disk_bytes,
+        };
+        if !self.tally.hit.contains(&LimitHit { limit, value }) {
+            self.tally.hit.push(LimitHit { limit, value });
+        }
+    }
+
+    /// What the code used up to the last sample, and the container's limits that it met.
+    pub(crate) fn finish(&mut self, wall: Duration) -> (Usage, Vec<LimitHit>) {
+        if self.tally.throttled > (wall / 4).max(Duration::from_millis(100)) {
+            self.note(Limit::Cpu);
+        }
+        // The runner's own high-water mark catches a peak that fell between two samples.
+        let now = reread(&self.runner_status).ok().and_then(|status| Resident::parse(&status));
+        let growth = now.map_or(0, |now| {
+            (now.peak + self.spare.files).saturating_sub(self.spare.peak + now.files)
+        });
+        let peak_memory_bytes = self.tally.peak_memory.max(self.spare_bytes + growth);
+        let usage = Usage { queue: Duration::ZERO, wall, cpu: self.tally.cpu, peak_memory_bytes };
+        (usage, std::mem::take(&mut self.tally.hit))
+    }
+}

@@ -1,0 +1,109 @@
+//! Serves the daemon's operations until it hangs up. Then the agent exits, and the container with it.
+
+use std::collections::HashMap;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result, bail};
+use emberd_proto::Failure;
+use emberd_proto::link::{self, FromAgent, Link, SandboxId, Side, ToAgent};
+
+use crate::container::Container;
+use crate::sandbox::{Factory, Sandbox};
+use crate::{run, template, verify};
+
+pub(crate) type Replies = link::Sender<FromAgent>;
+pub(crate) type Orders = link::Receiver<ToAgent>;
+
+struct Server {
+    factory: Factory,
+    sandboxes: Mutex<Sandboxes>,
+}
+
+#[derive(Default)]
+struct Sandboxes {
+    made: SandboxId,
+    live: HashMap<SandboxId, Arc<Sandbox>>,
+}
+
+pub(crate) fn serve(container: Container, link: UnixStream) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let served = runtime.spawn(async {
+        link.set_nonblocking(true)?;
+        let (reader, writer) = tokio::net::UnixStream::from_std(link)?.into_split();
+        let (_link, mut incoming) = Link::spawn(Side::Agent, reader, writer);
+        let server = Server { factory: Factory::new(container)?, sandboxes: Mutex::default() };
+        let server = Arc::new(server);
+        let accept = async {
+            while let Some((replies, orders)) = incoming.recv().await {
+                tokio::spawn(server.clone().answer(replies, orders));
+            }
+        };
+        tokio::select! {
+            () = accept => Ok(()),
+            _ = template::reap_until(server.factory.template.pid), if server.factory.setup.nested => {
+                bail!("the template has died")
+            }
+        }
+    });
+    runtime.block_on(served)?
+}
+
+impl Server {
+    async fn answer(self: Arc<Self>, replies: Replies, mut orders: Orders) {
+        let Ok(operation) = orders.recv().await else { return };
+        let last = match self.perform(operation, &replies, orders).await {
+            Ok(None) => return,
+            Ok(Some(last)) => last,
+            Err(error) => FromAgent::Failed(error.downcast().unwrap_or_else(Failure::internal)),
+        };
+        // A daemon that has stopped listening wants no answer.
+        let _ = replies.send(last).await;
+    }
+
+    async fn perform(
+        &self,
+        operation: ToAgent,
+        replies: &Replies,
+        orders: Orders,
+    ) -> Result<Option<FromAgent>> {
+        Ok(match operation {
+            ToAgent::Prepare { replacing } => {
+                Some(FromAgent::Spare(self.prepare(replacing).await?))
+            }
+            ToAgent::Run(id, job) => {
+                let outcome = run::run(&self.sandbox(id)?, job, replies, orders).await?;
+                Some(FromAgent::Finished(outcome))
+            }
+            ToAgent::Cancel(id) => {
+                self.sandbox(id)?.cancel.notify_one();
+                None
+            }
+            ToAgent::Input(_) => bail!("input came before an operation"),
+        })
+    }
+
+    async fn prepare(&self, replacing: Option<SandboxId>) -> Result<SandboxId> {
+        if let Some(id) = replacing {
+            let used = self.sandboxes().live.remove(&id).context("there is no such sandbox")?;
+            used.destroy().await?;
+        }
+        let spare = self.factory.make().await?;
+        let mut sandboxes = self.sandboxes();
+        sandboxes.made += 1;
+        let id = sandboxes.made;
+        sandboxes.live.insert(id, Arc::new(spare));
+        if self.factory.setup.nested {
+            verify::no_strays(sandboxes.live.len())?;
+        }
+        Ok(id)
+    }
+
+    fn sandbox(&self, id: SandboxId) -> Result<Arc<Sandbox>> {
+        self.sandboxes().live.get(&id).cloned().context("there is no such sandbox")
+    }
+
+    fn sandboxes(&self) -> MutexGuard<'_, Sandboxes> {
+        self.sandboxes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

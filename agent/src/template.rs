@@ -1,0 +1,142 @@
+//! The agent's side of the template, the Python process that runners are forked from.
+
+use std::io::{PipeReader, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+use emberd_proto::Exit;
+use emberd_proto::link::{Setup, paths};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{self, Pid, PidfdFlags, WaitOptions};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::Mutex;
+
+use crate::message::{self, Message, Packets};
+use crate::sys;
+
+/// How much of the end of what Python printed goes into an error.
+const KEPT_OUTPUT: usize = 4096;
+
+/// A template that has imported its preloads.
+pub(crate) struct Loaded {
+    socket: OwnedFd,
+    pid: Pid,
+    pub(crate) python_version: String,
+}
+
+impl Loaded {
+    pub(crate) fn start(setup: &Setup, link: &UnixStream) -> Result<Self> {
+        let (socket, theirs) = message::packet_pair()?;
+        let (output, output_end) = std::io::pipe()?;
+        let child = Command::new(&setup.python)
+            .args([paths::BOOT, "template"])
+            .env_clear()
+            .envs(setup.env.iter().cloned())
+            .current_dir(paths::WORKDIR)
+            .stdin(theirs)
+            .stdout(output_end.try_clone()?)
+            .stderr(output_end)
+            .spawn()
+            .with_context(|| format!("cannot start {} in the container", setup.python))?;
+        let preload = setup.preload.join(" ");
+        // A Python that is already dead is reported below, with what it printed.
+        let _ = message::send(
+            socket.as_fd(),
+            &[b"load", &setup.syscall_filter, preload.as_bytes()],
+            &[],
+        );
+        let answer = await_answer(&socket, output, link)?;
+        let python_version = message::text(answer.expect(b"ready")?.first().context("no version")?);
+        Ok(Self { socket, pid: Pid::from_child(&child), python_version })
+    }
+}
+
+/// Waits for the template's first message, and keeps what it prints from blocking it.
+fn await_answer(socket: &OwnedFd, mut output: PipeReader, link: &UnixStream) -> Result<Message> {
+    let mut printed = Vec::new();
+    loop {
+        let mut ready = [
+            PollFd::new(&output, PollFlags::IN),
+            PollFd::new(socket, PollFlags::IN),
+            PollFd::new(link, PollFlags::RDHUP),
+        ];
+        poll(&mut ready, None)?;
+        let [has_output, has_answer, hung_up] = ready.map(|it| !it.revents().is_empty());
+        let mut chunk = [0; KEPT_OUTPUT];
+        let count = if has_output { output.read(&mut chunk)? } else { 0 };
+        printed.extend(&chunk[..count]);
+        printed.drain(..printed.len().saturating_sub(KEPT_OUTPUT));
+        if hung_up {
+            bail!("the daemon hung up");
+        } else if has_answer && count == 0 {
+            let packet = message::receive(socket.as_fd()).ok().with_context(|| {
+                format!("Python ended while it was loading:\n{}", message::text(&printed).trim())
+            })?;
+            return Ok(packet.message);
+        }
+    }
+}
+
+/// A template at work.
+pub(crate) struct Template {
+    /// Locked from each question to its answer.
+    socket: Mutex<Packets>,
+    pub(crate) pid: Pid,
+}
+
+impl Template {
+    pub(crate) fn new(loaded: Loaded) -> Result<Self> {
+        Ok(Self { socket: Mutex::new(Packets::new(loaded.socket)?), pid: loaded.pid })
+    }
+
+    /// Starts a runner with the descriptors that `confine.py` lists. It is a fork where there are
+    /// namespaces to join, and otherwise the template itself.
+    pub(crate) async fn start_runner(
+        &self,
+        streams: [BorrowedFd<'_>; 4],
+        ruleset: Option<BorrowedFd<'_>>,
+        namespaces: &[OwnedFd],
+    ) -> Result<Pid> {
+        let mut descriptors = streams.to_vec();
+        descriptors.extend(ruleset);
+        descriptors.extend(namespaces.iter().map(AsFd::as_fd));
+        let has_ruleset: &[u8] = if ruleset.is_some() { b"landlock" } else { b"" };
+        let pid = self.ask(&[b"start", has_ruleset], &descriptors).await?;
+        Pid::from_raw(pid).context("the template named no runner")
+    }
+
+    /// Waits for `runner` to end.
+    pub(crate) async fn wait(&self, runner: Pid) -> Result<Exit> {
+        let status = if runner == self.pid {
+            reap_until(runner).await?
+        } else {
+            let process = sys::watch_readable(process::pidfd_open(runner, PidfdFlags::empty())?)?;
+            drop(process.readable().await?);
+            self.ask(&[b"reap", runner.as_raw_pid().to_string().as_bytes()], &[]).await?
+        };
+        let [low, high, ..] = status.to_le_bytes();
+        Ok(if libc::WIFEXITED(status) { Exit::Code(high) } else { Exit::Signal(low & 0x7f) })
+    }
+
+    async fn ask(&self, question: &[&[u8]], descriptors: &[BorrowedFd<'_>]) -> Result<i32> {
+        let socket = self.socket.lock().await;
+        socket.send(question, descriptors).context("the template has died")?;
+        let answer = socket.receive().await.context("the template has died")?.message;
+        message::number(answer.expect(b"done")?.first().context("the answer is empty")?)
+    }
+}
+
+/// Does the duty of PID 1, reaping every orphan, and returns the wait status of `child`.
+pub(crate) async fn reap_until(child: Pid) -> Result<i32> {
+    let mut exits = signal(SignalKind::child())?;
+    loop {
+        while let Some((pid, status)) = process::wait(WaitOptions::NOHANG)? {
+            if pid == child {
+                return Ok(status.as_raw());
+            }
+        }
+        exits.recv().await;
+    }
+}

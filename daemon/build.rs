@@ -1,0 +1,64 @@
+//! Builds the agent as a static program, and lists its Python, so that one binary carries both.
+//!
+//! Stable cargo cannot depend on a binary, nor link one crate statically and another not.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs, io};
+
+fn main() -> io::Result<()> {
+    let variable = |name| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
+    let workspace = Path::new(&variable("CARGO_MANIFEST_DIR")).join("..").canonicalize()?;
+    let out_dir = PathBuf::from(variable("OUT_DIR"));
+    for input in ["agent/src", "agent/python", "agent/Cargo.toml", "proto/src", "Cargo.lock"] {
+        println!("cargo::rerun-if-changed=../{input}");
+    }
+    let agent = build_agent(&variable("CARGO"), &workspace, &out_dir, &variable("TARGET"))?;
+    fs::copy(agent, out_dir.join("emberd-agent"))?;
+
+    let python = workspace.join("agent/python");
+    let mut table = String::new();
+    for file in python_files(&python)? {
+        let name = file.strip_prefix(&python).expect("it was found there").to_string_lossy();
+        let source = format!("/../agent/python/{name}");
+        let contents = format!("include_bytes!(concat!(env!(\"CARGO_MANIFEST_DIR\"), {source:?}))");
+        writeln!(table, "({name:?}, {contents}),").expect("a string grows");
+    }
+    fs::write(out_dir.join("python.rs"), format!("&[{table}]"))
+}
+
+fn build_agent(cargo: &str, workspace: &Path, out_dir: &Path, target: &str) -> io::Result<PathBuf> {
+    // Beside the profiles' own folders, so that debug, release and clippy builds share one agent.
+    let build_dir = out_dir.ancestors().find(|folder| folder.ends_with("build"));
+    let target_dir =
+        build_dir.and_then(|it| it.ancestors().nth(2)).unwrap_or(out_dir).join("static");
+    let status = Command::new(cargo)
+        .args(["build", "--package", "emberd-agent", "--profile", "agent", "--target", target])
+        .arg("--target-dir")
+        .arg(&target_dir)
+        .current_dir(workspace)
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static\x1f-Crelocation-model=static")
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .env_remove("CARGO_BUILD_BUILD_DIR")
+        .stdout(io::stderr())
+        .status()?;
+    if !status.success() {
+        return Err(io::Error::other("the agent did not build; it needs a static C library"));
+    }
+    Ok(target_dir.join(target).join("agent/emberd-agent"))
+}
+
+fn python_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.is_dir() {
+            files.extend(python_files(&path)?);
+        } else if path.extension().is_some_and(|extension| extension == "py") {
+            files.push(path);
+        }
+    }
+    files.sort();
+    Ok(files)
+}

@@ -1,0 +1,92 @@
+//! Finds a cgroup under which the daemon may make its containers' own.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use tokio::process::Command;
+
+use super::{Cgroup, RECORD, V1_CONTROLLERS, eventually, write};
+use crate::runtime::home::Home;
+
+const ROOT: &str = "/sys/fs/cgroup";
+const V2_CONTROLLERS: &str = "+memory +cpu +pids";
+/// Where the daemon itself goes: in version 2 a cgroup holds processes or limited children, not both.
+const LEAF: &str = "daemon";
+
+/// Makes the daemon's cgroup below the one that it runs in, so that limits from above still hold.
+pub(in crate::runtime) async fn claim(home: &Home) -> Result<Cgroup> {
+    let name = format!("emberd-{}", home.id);
+    let parent = if Path::new(ROOT).join("cgroup.controllers").exists() {
+        Cgroup::V2(delegated(&name).await?)
+    } else {
+        let [memory, cpu, cpuacct, pids, freezer] = V1_CONTROLLERS.map(own);
+        Cgroup::V1([memory?, cpu?, cpuacct?, pids?, freezer?])
+    };
+    fs::write(home.path(RECORD), serde_json::to_vec(&parent.below(&name))?)?;
+    let cgroup = parent.create_child(&name)?;
+    if let Cgroup::V2(folder) = &cgroup {
+        write(&folder.join("cgroup.subtree_control"), &V2_CONTROLLERS)?;
+    }
+    Ok(cgroup)
+}
+
+/// This process's cgroup for a version 1 `controller`, or for version 2 where that is empty.
+fn own(controller: &str) -> Result<PathBuf> {
+    let memberships = fs::read_to_string("/proc/self/cgroup")?;
+    let path = memberships.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        controllers.split(',').any(|name| name == controller).then_some(path)
+    });
+    let path = path.with_context(|| format!("this host has no {controller} cgroups"))?;
+    let folder = Path::new(ROOT).join(controller).join(path.trim_start_matches('/'));
+    ensure!(folder.is_dir(), "{} is not mounted", folder.display());
+    Ok(folder)
+}
+
+/// A version 2 cgroup whose children can be limited: the daemon's own where it is alone there, as
+/// in a service or a container, and otherwise a new scope from systemd.
+async fn delegated(name: &str) -> Result<PathBuf> {
+    let shared = own("")?;
+    let members = fs::read_to_string(shared.join("cgroup.procs"))?;
+    let is_alone = members.trim() == std::process::id().to_string();
+    // Only the true root, which has no type, may hold processes beside limited children.
+    if (is_alone || !shared.join("cgroup.type").exists()) && take_over(&shared).is_ok() {
+        return Ok(shared);
+    }
+    start_scope(name)
+        .await
+        .context("the daemon shares its cgroup, and systemd gave it no other")?;
+    let moved = eventually(|| own("").is_ok_and(|now| now.to_string_lossy().contains(name)));
+    ensure!(moved.await, "systemd did not move the daemon into its scope");
+    let scope = own("")?;
+    take_over(&scope)?;
+    Ok(scope)
+}
+
+fn take_over(folder: &Path) -> Result<()> {
+    let offered = fs::read_to_string(folder.join("cgroup.controllers"))?;
+    for wanted in V2_CONTROLLERS.split(' ').map(|name| &name[1..]) {
+        let is_offered = offered.split_whitespace().any(|name| name == wanted);
+        ensure!(is_offered, "the {wanted} controller is not delegated to {}", folder.display());
+    }
+    if folder.join("cgroup.type").exists() {
+        Cgroup::V2(folder.to_owned()).create_child(LEAF)?.admit(std::process::id())?;
+    }
+    write(&folder.join("cgroup.subtree_control"), &V2_CONTROLLERS)
+}
+
+async fn start_scope(name: &str) -> Result<()> {
+    let pid = std::process::id().to_string();
+    let output = Command::new("busctl")
+        .arg(if nix::unistd::geteuid().is_root() { "--system" } else { "--user" })
+        .args(["call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1"])
+        .args(["org.freedesktop.systemd1.Manager", "StartTransientUnit", "ssa(sv)a(sa(sv))"])
+        .args([&format!("{name}-{pid}.scope"), "fail", "3", "PIDs", "au", "1", &pid])
+        .args(["Delegate", "b", "true", "CollectMode", "s", "inactive-or-failed", "0"])
+        .output()
+        .await
+        .context("cannot run busctl")?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(())
+}

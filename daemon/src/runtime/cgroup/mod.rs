@@ -1,0 +1,214 @@
+//! The embedded runtime's cgroups, of version 1 or 2 behind one interface.
+
+mod claim;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{fs, io};
+
+use anyhow::{Context, Result, ensure};
+use emberd_proto::link::{Mount, paths};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+pub(super) use self::claim::claim;
+use super::home::Home;
+use super::read_only;
+
+/// The file in a daemon's home that names its cgroup, for the next daemon to clean up.
+const RECORD: &str = "cgroup.json";
+pub(super) const CPU_PERIOD_MICROS: u32 = 100_000;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) enum Cgroup {
+    /// A folder for each of [`V1_CONTROLLERS`]. Controllers that are mounted together share one.
+    V1([PathBuf; 5]),
+    V2(PathBuf),
+}
+
+const V1_CONTROLLERS: [&str; 5] = ["memory", "cpu", "cpuacct", "pids", "freezer"];
+
+fn write(file: &Path, value: &dyn ToString) -> Result<()> {
+    fs::write(file, value.to_string()).with_context(|| format!("cannot write {}", file.display()))
+}
+
+/// Waits for something that the kernel does in its own time.
+async fn eventually(mut done: impl FnMut() -> bool) -> bool {
+    for attempt in 0..100 {
+        if done() {
+            return true;
+        }
+        tokio::time::sleep(Duration::from_millis(attempt)).await;
+    }
+    false
+}
+
+impl Cgroup {
+    pub(super) fn version(&self) -> &'static str {
+        match self {
+            Self::V1(_) => "cgroup v1",
+            Self::V2(_) => "cgroup v2",
+        }
+    }
+
+    fn folders(&self) -> &[PathBuf] {
+        match self {
+            Self::V1(folders) => folders,
+            Self::V2(folder) => std::slice::from_ref(folder),
+        }
+    }
+
+    fn below(&self, name: &str) -> Self {
+        match self {
+            Self::V1(folders) => Self::V1(folders.each_ref().map(|folder| folder.join(name))),
+            Self::V2(folder) => Self::V2(folder.join(name)),
+        }
+    }
+
+    /// A control file, given its names in the two versions. Version 1's starts with its controller.
+    fn file(&self, v1: &str, v2: &str) -> PathBuf {
+        match self {
+            Self::V2(folder) => folder.join(v2),
+            Self::V1(folders) => {
+                let owns = |controller: &&str| v1.split('.').next() == Some(controller);
+                folders[V1_CONTROLLERS.iter().position(owns).expect("a known controller")].join(v1)
+            }
+        }
+    }
+
+    pub(super) fn create_child(&self, name: &str) -> Result<Self> {
+        let child = self.below(name);
+        for folder in child.folders() {
+            fs::create_dir_all(folder)
+                .with_context(|| format!("cannot make the cgroup {}", folder.display()))?;
+        }
+        Ok(child)
+    }
+
+    pub(super) fn set_limits(&self, millicpus: u32, processes: u32) -> Result<()> {
+        let quota = u64::from(millicpus) * u64::from(CPU_PERIOD_MICROS) / 1000;
+        write(&self.file("pids.max", "pids.max"), &processes)?;
+        let cpu = self.file("cpu.cfs_quota_us", "cpu.max");
+        match self {
+            Self::V1(_) => write(&cpu, &quota),
+            Self::V2(_) => write(&cpu, &format!("{quota} {CPU_PERIOD_MICROS}")),
+        }
+    }
+
+    /// Limits memory to `bytes`, with no swap.
+    pub(super) fn set_memory(&self, bytes: u64) -> Result<()> {
+        let limit = self.file("memory.limit_in_bytes", "memory.max");
+        let swap = self.file("memory.memsw.limit_in_bytes", "memory.swap.max");
+        // The file is absent where the kernel does not account for swap.
+        let set_swap =
+            |value: &dyn ToString| if swap.exists() { write(&swap, value) } else { Ok(()) };
+        match self {
+            Self::V2(_) => write(&limit, &bytes).and_then(|()| set_swap(&0)),
+            Self::V1([memory, ..]) => {
+                // Here swap counts together with memory, so its limit may never be the lower.
+                set_swap(&-1)?;
+                write(&limit, &bytes)?;
+                set_swap(&bytes)?;
+                write(&memory.join("memory.swappiness"), &0)
+            }
+        }
+    }
+
+    /// Moves a process in. This blocks for several milliseconds.
+    pub(super) fn admit(&self, pid: u32) -> Result<()> {
+        self.folders().iter().try_for_each(|folder| write(&folder.join("cgroup.procs"), &pid))
+    }
+
+    pub(super) fn set_frozen(&self, frozen: bool) -> Result<()> {
+        let states = if matches!(self, Self::V1(_)) { ["THAWED", "FROZEN"] } else { ["0", "1"] };
+        write(&self.file("freezer.state", "cgroup.freeze"), &states[usize::from(frozen)])
+    }
+
+    pub(super) fn ran_out_of_memory(&self) -> bool {
+        let events = fs::read_to_string(self.file("memory.oom_control", "memory.events"));
+        let events = events.unwrap_or_default();
+        events.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
+    }
+
+    /// Shows this cgroup to its agent as an engine would.
+    pub(super) fn mounts(&self) -> Vec<Mount> {
+        match self {
+            Self::V2(folder) => vec![read_only(folder, paths::CGROUP)],
+            Self::V1(folders) => (folders.iter().zip(V1_CONTROLLERS))
+                .map(|(folder, name)| read_only(folder, format!("{}/{name}", paths::CGROUP)))
+                .collect(),
+        }
+    }
+
+    /// Kills what is in this cgroup, and removes it.
+    pub(super) async fn remove(&self) -> Result<()> {
+        let mut last_error = None;
+        let removed = eventually(|| {
+            self.kill_members();
+            let results = self.folders().iter().map(fs::remove_dir);
+            let errors = results.filter_map(Result::err);
+            last_error = errors.filter(|error| error.kind() != io::ErrorKind::NotFound).last();
+            last_error.is_none()
+        });
+        ensure!(removed.await, "cannot remove {}: {last_error:?}", self.folders()[0].display());
+        Ok(())
+    }
+
+    fn kill_members(&self) {
+        let members =
+            fs::read_to_string(self.folders()[0].join("cgroup.procs")).unwrap_or_default();
+        // A member of another PID namespace is listed as 0, which `kill` takes for our own group.
+        for pid in members.lines().filter_map(|pid| pid.parse().ok()).filter(|&pid| pid > 0) {
+            let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+        }
+        // Version 1 does not let a frozen process die.
+        let _ = self.set_frozen(false);
+    }
+}
+
+/// Removes the cgroup that `home` records, with every container in it.
+pub(super) async fn sweep(home: &Home) -> Result<()> {
+    let Ok(record) = fs::read(home.path(RECORD)) else { return Ok(()) };
+    // A record that was cut short was being written before its cgroup was made.
+    if let Ok(cgroup) = serde_json::from_slice::<Cgroup>(&record) {
+        let entries = cgroup.folders().iter().flat_map(fs::read_dir).flatten().flatten();
+        let children: Vec<_> = entries.filter(|entry| entry.path().is_dir()).collect();
+        for child in children {
+            cgroup.below(&child.file_name().to_string_lossy()).remove().await?;
+        }
+        cgroup.remove().await?;
+    }
+    Ok(fs::remove_file(home.path(RECORD))?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn limit(parent: &Cgroup) {
+        let cgroup = parent.create_child("c").unwrap();
+        cgroup.set_limits(500, 132).unwrap();
+        cgroup.set_memory(4096).unwrap();
+        cgroup.set_frozen(true).unwrap();
+    }
+
+    #[test]
+    fn each_version_gets_its_own_files() {
+        let root = tempfile::tempdir().unwrap();
+        limit(&Cgroup::V1(V1_CONTROLLERS.map(|name| root.path().join(name))));
+        limit(&Cgroup::V2(root.path().join("unified")));
+        for (file, expected) in [
+            ("cpu/c/cpu.cfs_quota_us", "50000"),
+            ("pids/c/pids.max", "132"),
+            ("memory/c/memory.limit_in_bytes", "4096"),
+            ("freezer/c/freezer.state", "FROZEN"),
+            ("unified/c/cpu.max", "50000 100000"),
+            ("unified/c/pids.max", "132"),
+            ("unified/c/memory.max", "4096"),
+            ("unified/c/cgroup.freeze", "1"),
+        ] {
+            assert_eq!(fs::read_to_string(root.path().join(file)).unwrap(), expected, "{file}");
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! The embedded runtime: the agent builds its own walls from namespaces. It needs no engine and no root.
+
+mod root;
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use emberd_proto::Failure;
+use emberd_proto::link::{RootEntry, Setup, Wall};
+use tokio::io::AsyncReadExt;
+use tokio::process::{Child, Command};
+use tokio::sync::Mutex;
+
+use self::root::Interpreter;
+use super::cgroup::{self, Cgroup};
+use super::home::Home;
+use super::{Blueprint, Launched, Runtime, Walls, apparmor, syscalls};
+use crate::config::{CgroupChoice, Settings};
+
+pub(super) struct Embedded {
+    home: Arc<Home>,
+    interpreter: Interpreter,
+    cgroup: Option<Cgroup>,
+    launched: AtomicU64,
+}
+
+struct Namespaces {
+    /// The agent's parent, which stays outside. It exits once the container is empty.
+    keeper: Mutex<Child>,
+    /// A second handle on the link, to hang up with.
+    link: UnixStream,
+    cgroup: Option<Cgroup>,
+}
+
+impl Embedded {
+    pub(super) async fn open(settings: &Settings, home: Arc<Home>) -> Result<Self, Failure> {
+        let interpreter = Interpreter::find(&settings.python).await.map_err(|error| {
+            Failure::unavailable(error).with_hint("set EMBERD_PYTHON to Python 3.8 or later")
+        })?;
+        let cgroup = match settings.cgroups {
+            CgroupChoice::Off => None,
+            choice => match cgroup::claim(&home).await {
+                Ok(cgroup) => Some(cgroup),
+                Err(why) if choice == CgroupChoice::Auto => {
+                    tracing::info!("without cgroups, a watchdog enforces the limits: {why:#}");
+                    None
+                }
+                Err(why) => {
+                    let failure = Failure::unavailable(why.context("cgroups are required"));
+                    return Err(failure.with_hint("run emberd in a systemd unit with Delegate=yes"));
+                }
+            },
+        };
+        Ok(Self { home, interpreter, cgroup, launched: 0.into() })
+    }
+
+    fn setup(&self, blueprint: &Blueprint, cgroup: Option<&Cgroup>) -> Setup {
+        let python = &self.interpreter;
+        let mut mounts = self.home.mounts();
+        mounts.extend(cgroup.map(Cgroup::mounts).unwrap_or_default());
+        mounts.extend(blueprint.mounts.iter().cloned());
+        let mut entries = python.root(&self.home.empty_folder());
+        entries.extend(mounts.into_iter().map(RootEntry::Mount));
+        Setup {
+            wall: Some(Wall { entries, syscall_filter: syscalls::container_filter() }),
+            // Namespaces are to be had here, so even a container that is used once nests its sandbox.
+            nested: true,
+            ..blueprint.setup(&self.home, &python.executable, &python.path(), cgroup.is_some())
+        }
+    }
+
+    async fn spawn(&self, blueprint: &Blueprint, memory_bytes: u64) -> Result<Launched> {
+        let name = self.launched.fetch_add(1, Relaxed).to_string();
+        let (link, theirs) = UnixStream::pair()?;
+        link.set_nonblocking(true)?;
+        let (ours, hang_up) = (tokio::net::UnixStream::from_std(link.try_clone()?)?, link);
+        // It does nothing until it has its setup, and exits if it gets none.
+        let keeper = Command::new(self.home.agent())
+            .env_clear()
+            .current_dir("/")
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .with_context(|| format!("cannot execute {}", self.home.agent().display()))?;
+        let pid = keeper.id().context("the agent died")?;
+        let cgroup = self.cgroup.as_ref().map(|parent| parent.create_child(&name)).transpose()?;
+        let setup = self.setup(blueprint, cgroup.as_ref());
+        let walls = Namespaces { keeper: keeper.into(), link: hang_up, cgroup: cgroup.clone() };
+        if let Some(cgroup) = cgroup {
+            let limits = blueprint.limits;
+            let limit = move || {
+                // The keeper counts too.
+                cgroup.set_limits(limits.millicpus, limits.all_processes(true) + 1)?;
+                cgroup.set_memory(memory_bytes)?;
+                cgroup.admit(pid)
+            };
+            if let Err(error) = tokio::task::spawn_blocking(limit).await? {
+                walls.destroy().await?;
+                return Err(error);
+            }
+        }
+        Ok(Launched { walls: Box::new(walls), link: ours, setup })
+    }
+}
+
+#[async_trait]
+impl Runtime for Embedded {
+    fn name(&self) -> &'static str {
+        "embedded"
+    }
+
+    fn limiter(&self) -> &'static str {
+        self.cgroup.as_ref().map_or("watchdog", Cgroup::version)
+    }
+
+    fn nesting_hint(&self) -> String {
+        apparmor::namespace_hint()
+    }
+
+    async fn launch(&self, blueprint: &Blueprint, memory_bytes: u64) -> Result<Launched, Failure> {
+        self.spawn(blueprint, memory_bytes).await.map_err(Failure::unavailable)
+    }
+
+    async fn sweep(&self) -> Result<()> {
+        cgroup::sweep(&self.home).await
+    }
+}
+
+#[async_trait]
+impl Walls for Namespaces {
+    /// Without a cgroup there is no freezer, and no need of one: a spare only waits.
+    async fn set_paused(&self, paused: bool) -> Result<()> {
+        self.cgroup.as_ref().map_or(Ok(()), |cgroup| cgroup.set_frozen(paused))
+    }
+
+    async fn set_memory(&self, bytes: u64) -> Result<()> {
+        self.cgroup.as_ref().map_or(Ok(()), |cgroup| cgroup.set_memory(bytes))
+    }
+
+    async fn ran_out_of_memory(&self) -> bool {
+        self.cgroup.as_ref().is_some_and(Cgroup::ran_out_of_memory)
+    }
+
+    async fn last_words(&self) -> String {
+        let mut words = Vec::new();
+        if let Some(stderr) = self.keeper.lock().await.stderr.take() {
+            let _ = self.link.shutdown(std::net::Shutdown::Both);
+            let _ = stderr.take(4096).read_to_end(&mut words).await;
+        }
+        String::from_utf8_lossy(&words).trim().to_owned()
+    }
+
+    async fn destroy(&self) -> Result<()> {
+        // The keeper kills the container when the link closes. It fails if the link already has.
+        let _ = self.link.shutdown(std::net::Shutdown::Both);
+        let thawed = self.set_paused(false).await;
+        if thawed.is_ok() {
+            self.keeper.lock().await.wait().await?;
+        }
+        match &self.cgroup {
+            Some(cgroup) => cgroup.remove().await,
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! What is asked of an engine for each container, and the check that it was granted.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use bollard::models::{
+    ContainerCreateBody, HealthConfig, HostConfig, HostConfigCgroupnsModeEnum, Mount, MountType,
+    ResourcesUlimits,
+};
+use emberd_proto::link::{self, HOSTNAME, SANDBOX_ID, paths};
+
+use super::{Engine, OWNER_LABEL};
+use crate::runtime::cgroup::CPU_PERIOD_MICROS;
+use crate::runtime::{Blueprint, apparmor, read_only, syscalls};
+
+/// A container whose agent connects to the socket at `link`.
+pub(super) fn request(
+    engine: &Engine,
+    blueprint: &Blueprint,
+    memory_bytes: u64,
+    link: &Path,
+) -> ContainerCreateBody {
+    let labels = [
+        (OWNER_LABEL.to_owned(), engine.home.id.clone()),
+        ("emberd.socket".to_owned(), engine.home.socket.to_string_lossy().into_owned()),
+    ];
+    let mut mounts = engine.home.mounts();
+    mounts.push(read_only(link, paths::LINK));
+    mounts.extend(blueprint.mounts.iter().cloned());
+    let mut host = HostConfig {
+        mounts: Some(mounts.into_iter().map(bind).collect()),
+        ..walls(blueprint, memory_bytes.cast_signed())
+    };
+    if blueprint.recycles {
+        allow_nesting(&mut host, engine.has_apparmor);
+    }
+    ContainerCreateBody {
+        image: Some(engine.image.clone()),
+        entrypoint: Some(vec![paths::AGENT.to_owned()]),
+        cmd: Some(vec![paths::LINK.to_owned()]),
+        user: Some(format!("{SANDBOX_ID}:{SANDBOX_ID}")),
+        hostname: Some(HOSTNAME.to_owned()),
+        working_dir: Some("/".to_owned()),
+        labels: Some(labels.into()),
+        // An image's own check would run beside the sandbox.
+        healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
+        host_config: Some(host),
+        ..Default::default()
+    }
+}
+
+fn walls(blueprint: &Blueprint, memory_bytes: i64) -> HostConfig {
+    let limits = blueprint.limits;
+    let scratch = paths::SCRATCH.map(|folder| {
+        let mode = if folder == paths::WORKDIR { "755" } else { "1777" };
+        let owner = format!("mode={mode},uid={SANDBOX_ID},gid={SANDBOX_ID}");
+        (folder.to_owned(), format!("rw,exec,nosuid,nodev,{},{owner}", limits.scratch_options()))
+    });
+    let open_files =
+        ResourcesUlimits { name: Some("nofile".into()), soft: Some(16384), hard: Some(16384) };
+    HostConfig {
+        privileged: Some(false),
+        cap_drop: Some(vec!["ALL".into()]),
+        security_opt: Some(vec!["no-new-privileges".into()]),
+        readonly_rootfs: Some(true),
+        network_mode: Some("none".into()),
+        // Private, but without the engine's own /dev/shm.
+        ipc_mode: Some("none".into()),
+        cgroupns_mode: Some(HostConfigCgroupnsModeEnum::PRIVATE),
+        init: Some(false),
+        tmpfs: Some(HashMap::from(scratch)),
+        memory: Some(memory_bytes),
+        memory_swap: Some(memory_bytes),
+        cpu_period: Some(CPU_PERIOD_MICROS.into()),
+        cpu_quota: Some(i64::from(limits.millicpus) * i64::from(CPU_PERIOD_MICROS) / 1000),
+        pids_limit: Some(limits.all_processes(blueprint.recycles).into()),
+        ulimits: Some(vec![open_files]),
+        ..Default::default()
+    }
+}
+
+/// Lets the agent, which still has no capabilities, make namespaces. Sandboxes get none of this.
+fn allow_nesting(host: &mut HostConfig, has_apparmor: bool) {
+    let options = host.security_opt.get_or_insert_default();
+    options.push(format!("seccomp={}", syscalls::container_profile()));
+    options.extend(has_apparmor.then(|| format!("apparmor={}", apparmor::CONTAINER_PROFILE)));
+    // The kernel mounts no new /proc where a part of the old is covered. Each init masks its own.
+    host.masked_paths = Some(Vec::new());
+    host.readonly_paths = Some(Vec::new());
+}
+
+fn bind(mount: link::Mount) -> Mount {
+    Mount {
+        typ: Some(MountType::BIND),
+        source: Some(mount.source),
+        target: Some(mount.target),
+        read_only: Some(!mount.writable),
+        ..Default::default()
+    }
+}
+
+/// An engine that cannot enforce a setting, as a rootless one often cannot, drops it silently.
+pub(super) fn check_granted(asked: &HostConfig, granted: &HostConfig) -> Result<()> {
+    for (guard, holds) in [
+        ("memory limit", granted.memory == asked.memory),
+        ("CPU limit", granted.cpu_quota == asked.cpu_quota),
+        ("process limit", granted.pids_limit == asked.pids_limit),
+        ("read-only root", granted.readonly_rootfs == asked.readonly_rootfs),
+        ("empty network", granted.network_mode == asked.network_mode),
+        ("ban on privileges", granted.privileged != Some(true)),
+    ] {
+        ensure!(holds, "the engine does not enforce a container's {guard}");
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dropped_limit_is_named() {
+        let asked = HostConfig { memory: Some(1), pids_limit: Some(2), ..Default::default() };
+        check_granted(&asked, &asked).unwrap();
+        let error = check_granted(&asked, &HostConfig { pids_limit: None, ..asked.clone() });
+        assert!(error.unwrap_err().to_string().ends_with("process limit"));
+    }
+}

@@ -1,0 +1,161 @@
+//! The engine runtime: Docker or Podman builds the walls, through its API.
+
+mod hardening;
+mod walls;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use bollard::Docker;
+use bollard::models::{ImageInspect, SystemInfoCgroupVersionEnum};
+use bollard::query_parameters::{CreateImageOptionsBuilder, ListContainersOptionsBuilder};
+use emberd_proto::Failure;
+use futures_util::TryStreamExt;
+use futures_util::future::try_join_all;
+use tokio::time::timeout;
+
+use super::home::Home;
+use super::{Blueprint, Launched, Runtime, apparmor};
+use crate::config::{RuntimeChoice, Settings};
+
+/// The image that `emberd image build` makes.
+pub const BUILT_IMAGE: &str = "emberd-sandbox:latest";
+const STOCK_IMAGE: &str = "python:3.11-slim";
+
+/// Holds the id of the daemon that made a container.
+const OWNER_LABEL: &str = "emberd.daemon";
+const ANSWER_TIME: Duration = Duration::from_secs(20);
+
+pub(super) struct Engine {
+    api: Docker,
+    home: Arc<Home>,
+    name: &'static str,
+    limiter: &'static str,
+    has_apparmor: bool,
+    /// By id, so that the pool stays alike when the tag moves.
+    image: String,
+    /// The image's own `PATH`.
+    path: String,
+}
+
+/// The API of the engine at `DOCKER_HOST`, or at the usual place for `choice`.
+pub async fn connect(choice: RuntimeChoice) -> Result<Docker, Failure> {
+    let reach = async |api: Result<Docker, bollard::errors::Error>| -> Result<Docker> {
+        Ok(timeout(ANSWER_TIME, api?.negotiate_version()).await.context("it does not answer")??)
+    };
+    let reached = match choice {
+        RuntimeChoice::Docker => reach(Docker::connect_with_defaults()).await,
+        RuntimeChoice::Podman => reach(Docker::connect_with_podman_defaults()).await,
+        RuntimeChoice::Auto | RuntimeChoice::Embedded => {
+            match reach(Docker::connect_with_defaults()).await {
+                Err(why) => reach(Docker::connect_with_podman_defaults()).await.map_err(|_| why),
+                docker => docker,
+            }
+        }
+    };
+    reached.map_err(|error| {
+        Failure::unavailable(error.context("cannot reach a container engine"))
+            .with_hint("start it, point DOCKER_HOST at it, or set EMBERD_RUNTIME=embedded")
+    })
+}
+
+impl Engine {
+    pub(super) async fn open(settings: &Settings, home: Arc<Home>) -> Result<Self, Failure> {
+        let api = connect(settings.runtime).await?;
+        // A paused container cannot notice that its daemon has died.
+        sweep(&api, &home).await.map_err(Failure::unavailable)?;
+        let image = find_image(&api, settings.image.as_deref()).await?;
+        Self::describe(api, home, image).await.map_err(Failure::unavailable)
+    }
+
+    async fn describe(api: Docker, home: Arc<Home>, image: ImageInspect) -> Result<Self> {
+        home.note_engine_use()?;
+        let (info, version) = tokio::try_join!(api.info(), api.version())?;
+        let is_podman = version.components.iter().flatten().any(|it| it.name.contains("Podman"));
+        let is_v2 = info.cgroup_version == Some(SystemInfoCgroupVersionEnum::_2);
+        let env = image.config.and_then(|config| config.env).unwrap_or_default();
+        let path = env.iter().find_map(|variable| variable.strip_prefix("PATH="));
+        Ok(Self {
+            api,
+            home,
+            name: if is_podman { "podman" } else { "docker" },
+            limiter: if is_v2 { "cgroup v2" } else { "cgroup v1" },
+            has_apparmor: info.security_options.iter().flatten().any(|it| it.contains("apparmor")),
+            image: image.id.context("the engine gave the image no id")?,
+            path: path.unwrap_or("/usr/local/bin:/usr/bin:/bin").to_owned(),
+        })
+    }
+}
+
+async fn find_image(api: &Docker, named: Option<&str>) -> Result<ImageInspect, Failure> {
+    if named.is_none()
+        && let Ok(built) = api.inspect_image(BUILT_IMAGE).await
+    {
+        return Ok(built);
+    }
+    let name = named.unwrap_or(STOCK_IMAGE);
+    if let Ok(image) = api.inspect_image(name).await {
+        return Ok(image);
+    }
+    tracing::info!(image = name, "pulling the sandbox image");
+    // Without a tag an engine pulls every tag.
+    let has_tag = name.rsplit('/').next().is_some_and(|last| last.contains(':'));
+    let tag = if has_tag { "" } else { "latest" };
+    let options = CreateImageOptionsBuilder::new().from_image(name).tag(tag).build();
+    let pull = async {
+        api.create_image(Some(options), None, None).try_for_each(async |_| Ok(())).await?;
+        api.inspect_image(name).await
+    };
+    pull.await.map_err(|error| {
+        Failure::unavailable(format!("the engine has no image {name}, and cannot pull it: {error}"))
+            .with_hint("run `emberd image build`, or set EMBERD_IMAGE to an image with Python")
+    })
+}
+
+async fn sweep(api: &Docker, home: &Home) -> Result<()> {
+    let filters = HashMap::from([("label", vec![format!("{OWNER_LABEL}={}", home.id)])]);
+    let options = ListContainersOptionsBuilder::new().all(true).filters(&filters).build();
+    let ours = api.list_containers(Some(options)).await.context("cannot list containers")?;
+    let removals = ours.iter().filter_map(|it| it.id.as_deref()).map(|id| walls::remove(api, id));
+    try_join_all(removals).await.map(drop)
+}
+
+/// For a daemon that uses no engine now, where an earlier one did.
+pub(super) async fn sweep_if_reachable(home: &Home) {
+    if let Ok(api) = connect(RuntimeChoice::Auto).await
+        && let Err(error) = sweep(&api, home).await
+    {
+        tracing::warn!("cannot remove an earlier daemon's containers: {error:#}");
+    }
+}
+
+#[async_trait]
+impl Runtime for Engine {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn limiter(&self) -> &'static str {
+        self.limiter
+    }
+
+    fn nesting_hint(&self) -> String {
+        if self.has_apparmor {
+            return format!("run `{}`, then restart emberd", apparmor::install_command());
+        }
+        apparmor::namespace_hint()
+    }
+
+    async fn launch(&self, blueprint: &Blueprint, memory_bytes: u64) -> Result<Launched, Failure> {
+        let (walls, link) = walls::start(self, blueprint, memory_bytes).await?;
+        let setup = blueprint.setup(&self.home, "python3", &self.path, true);
+        Ok(Launched { walls: Box::new(walls), link, setup })
+    }
+
+    async fn sweep(&self) -> Result<()> {
+        sweep(&self.api, &self.home).await
+    }
+}

@@ -1,0 +1,62 @@
+//! Counts the work in progress, so that the daemon knows when it is idle and can drain.
+
+use std::time::{Duration, Instant};
+
+use emberd_proto::Failure;
+use parking_lot::Mutex;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+/// How long work may go on once the daemon is stopping, and then how long it has to wind up.
+const DRAIN_TIME: Duration = Duration::from_secs(5);
+const WIND_UP_TIME: Duration = Duration::from_secs(2);
+
+pub(super) struct Activity {
+    tracker: TaskTracker,
+    last_ended: Mutex<Instant>,
+    /// Set when work in progress has to end.
+    pub(super) evicted: CancellationToken,
+}
+
+/// Held for as long as a piece of work lasts.
+pub(super) struct Work<'a> {
+    activity: &'a Activity,
+    _token: TaskTrackerToken,
+}
+
+impl Default for Activity {
+    fn default() -> Self {
+        let last_ended = Instant::now().into();
+        Self { tracker: TaskTracker::new(), last_ended, evicted: CancellationToken::new() }
+    }
+}
+
+impl Activity {
+    pub(super) fn begin(&self) -> Result<Work<'_>, Failure> {
+        let work = Work { activity: self, _token: self.tracker.token() };
+        if self.tracker.is_closed() { Err(stopping()) } else { Ok(work) }
+    }
+
+    pub(super) fn idle_for(&self) -> Option<Duration> {
+        self.tracker.is_empty().then(|| self.last_ended.lock().elapsed())
+    }
+
+    pub(super) async fn drain(&self) {
+        self.tracker.close();
+        let _ = timeout(DRAIN_TIME, self.tracker.wait()).await;
+        self.evicted.cancel();
+        let _ = timeout(WIND_UP_TIME, self.tracker.wait()).await;
+    }
+}
+
+pub(super) fn stopping() -> Failure {
+    Failure::unavailable("the daemon is stopping")
+}
+
+impl Drop for Work<'_> {
+    fn drop(&mut self) {
+        *self.activity.last_ended.lock() = Instant::now();
+    }
+}

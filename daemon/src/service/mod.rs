@@ -1,0 +1,91 @@
+//! The one API behind every front. All policy is here.
+
+mod activity;
+mod cap;
+mod job;
+mod pools;
+mod relay;
+mod run;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use emberd_proto::socket::PoolStatus;
+use emberd_proto::{Event, Failure};
+use futures_util::stream::BoxStream;
+use tokio::sync::{Semaphore, mpsc};
+use tokio_util::sync::CancellationToken;
+
+use self::activity::Activity;
+use self::pools::Pools;
+use crate::config::Settings;
+use crate::pool::Owner;
+use crate::runtime;
+
+pub struct Service {
+    settings: Settings,
+    pools: Pools,
+    /// One for each sandbox that may be live, whatever its profile.
+    seats: Semaphore,
+    activity: Activity,
+}
+
+/// Who is asking.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Caller {
+    owner: Owner,
+}
+
+/// The streams of one request.
+pub struct Exchange {
+    /// The contents of the request's files, then stdin.
+    pub input: BoxStream<'static, Vec<u8>>,
+    /// Closing the receiver cancels the request.
+    pub events: mpsc::Sender<Event>,
+    pub cancel: CancellationToken,
+}
+
+#[derive(Debug, Clone)]
+pub struct ServiceStatus {
+    pub runtime: String,
+    pub reuse: String,
+    pub limits: String,
+    pub python_version: String,
+    pub pools: Vec<PoolStatus>,
+}
+
+impl Caller {
+    /// Whoever may open the daemon's socket.
+    pub fn local() -> Self {
+        Self { owner: Owner("".into()) }
+    }
+}
+
+impl Service {
+    /// Returns once a first container has proved that sandboxes can be made. The caller must hold
+    /// the socket's lock, since this removes the containers of any other daemon with that socket.
+    pub async fn start(settings: Settings) -> Result<Arc<Self>, Failure> {
+        let runtime = runtime::open(&settings).await?;
+        let pools = Pools::start(runtime, &settings).await?;
+        let seats = Semaphore::new(settings.max_sandboxes);
+        let service = Self { settings, pools, seats, activity: Activity::default() };
+        let ServiceStatus { runtime, reuse, limits, python_version: python, .. } = service.status();
+        tracing::info!(runtime, reuse, limits, python, "sandboxes are ready");
+        Ok(Arc::new(service))
+    }
+
+    pub fn status(&self) -> ServiceStatus {
+        self.pools.status()
+    }
+
+    /// How long the service has had no work, or `None` while it has some.
+    pub fn idle_for(&self) -> Option<Duration> {
+        self.activity.idle_for()
+    }
+
+    /// Refuses new work, lets what is running finish for a while, and destroys every container.
+    pub async fn shutdown(&self) {
+        self.activity.drain().await;
+        self.pools.shutdown().await;
+    }
+}

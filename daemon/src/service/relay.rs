@@ -1,0 +1,245 @@
+//! Carries one operation between a client and an agent, and holds the agent to its word.
+
+use std::future::pending;
+use std::time::Duration;
+
+use emberd_proto::codec::CHUNK;
+use emberd_proto::link::{self, Budget, FromAgent, MAX_LISTED_FILES, ToAgent};
+use emberd_proto::{Event, Failure, FailureKind, Limit, LimitHit, Outcome, Status, check_path};
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
+
+use super::Exchange;
+use super::cap::Cap;
+use crate::config::Limits;
+use crate::runtime::Container;
+
+/// How long past its time limit an agent may take to say so, before the daemon stops believing it.
+const GRACE: Duration = Duration::from_secs(5);
+/// How long a client may pause while it sends files, and an agent take to return them.
+const TRANSFER_TIME: Duration = Duration::from_mins(1);
+
+/// What an operation may do.
+pub(super) struct Terms {
+    pub(super) budget: Budget,
+    pub(super) limits: Limits,
+    pub(super) uncapped_output: bool,
+    /// The bytes of files at the start of the input, where there are files.
+    pub(super) file_bytes: Option<u64>,
+}
+
+/// How an operation ended.
+pub(super) struct Relayed {
+    pub(super) answer: Result<Outcome, Failure>,
+    /// Whether the container behaved, and so may be used again.
+    pub(super) is_sound: bool,
+}
+
+pub(super) async fn relay(
+    container: &Container,
+    operation: ToAgent,
+    terms: &Terms,
+    exchange: Exchange,
+    evicted: &CancellationToken,
+) -> Relayed {
+    let Exchange { input, events, cancel } = exchange;
+    let (sender, receiver) = match container.begin(operation).await {
+        Ok(channel) => channel,
+        Err(failure) => return Relayed { answer: Err(failure), is_sound: false },
+    };
+    let send_input = async {
+        tokio::select! {
+            biased;
+            () = feed(input, sender, terms.file_bytes.unwrap_or(0)) => (),
+            () = cancel.cancelled() => (),
+            () = evicted.cancelled() => (),
+            () = events.closed() => (),
+        }
+        cancel.cancel();
+        // An agent that is gone is noticed by the other half.
+        let _ = container.begin(ToAgent::Cancel(container.sandbox())).await;
+        pending::<()>().await;
+    };
+    let mut delivery = Delivery::new(terms, &events);
+    let ending = tokio::select! {
+        biased;
+        () = send_input => unreachable!("it never completes"),
+        ending = delivery.receive(receiver) => ending,
+    };
+    let (answer, is_sound) = match ending {
+        Ending::Finished(outcome) => {
+            let is_sound = outcome.status != Status::MemoryLimit;
+            (Ok(outcome), is_sound)
+        }
+        Ending::Refused(_) if cancel.is_cancelled() => (Ok(Outcome::new(Status::Cancelled)), true),
+        Ending::Refused(failure) => (Err(failure), true),
+        Ending::Overdue => (Ok(terms.budget.overrun(Limit::Time)), false),
+        Ending::Broken(_) if container.ran_out_of_memory().await => {
+            (Ok(terms.budget.overrun(Limit::Memory)), false)
+        }
+        Ending::Broken(why) => {
+            (Err(Failure::internal(format!("the sandbox failed: {why}"))), false)
+        }
+    };
+    let answer = match answer {
+        Ok(outcome) => Ok(delivery.finish(outcome).await),
+        failed => failed,
+    };
+    Relayed { answer, is_sound }
+}
+
+/// Passes on the input, of which the first `file_bytes` may not stall, and never completes.
+async fn feed(
+    mut input: BoxStream<'static, Vec<u8>>,
+    sender: link::Sender<ToAgent>,
+    mut file_bytes: u64,
+) {
+    'input: loop {
+        let bytes = if file_bytes > 0 {
+            timeout(TRANSFER_TIME, input.next()).await.unwrap_or_default()
+        } else {
+            input.next().await
+        };
+        let Some(bytes) = bytes else { break };
+        file_bytes = file_bytes.saturating_sub(bytes.len() as u64);
+        for chunk in bytes.chunks(CHUNK) {
+            if sender.send(ToAgent::Input(chunk.to_vec())).await.is_err() {
+                break 'input;
+            }
+        }
+    }
+    drop(sender);
+    pending().await
+}
+
+enum Ending {
+    Finished(Outcome),
+    /// The agent found the request wrong, and ran nothing.
+    Refused(Failure),
+    Overdue,
+    Broken(String),
+}
+
+/// Passes on an agent's events, within bounds.
+struct Delivery<'a> {
+    terms: &'a Terms,
+    events: &'a mpsc::Sender<Event>,
+    /// For stdout and stderr.
+    caps: Option<[Cap; 2]>,
+    deadline: Instant,
+    files: usize,
+    /// Bytes of files and images that may still come, and bytes that the last file still lacks.
+    data_left: u64,
+    file_left: u64,
+}
+
+impl<'a> Delivery<'a> {
+    fn new(terms: &'a Terms, events: &'a mpsc::Sender<Event>) -> Self {
+        let cap = || Cap::new(usize::try_from(terms.limits.output_bytes).unwrap_or(usize::MAX));
+        let uploading =
+            if terms.file_bytes.is_some() { 10 * TRANSFER_TIME } else { Duration::ZERO };
+        Self {
+            terms,
+            events,
+            caps: (!terms.uncapped_output).then(|| [cap(), cap()]),
+            deadline: Instant::now() + uploading + terms.budget.timeout + GRACE,
+            files: 0,
+            data_left: terms.limits.disk_bytes + link::MAX_IMAGE_BYTES,
+            file_left: 0,
+        }
+    }
+
+    async fn receive(&mut self, mut receiver: link::Receiver<FromAgent>) -> Ending {
+        // A stream of messages that never runs dry would keep a timer alone from firing.
+        while let Ok(message) = timeout_at(self.deadline, receiver.recv()).await
+            && Instant::now() < self.deadline
+        {
+            match message {
+                Ok(FromAgent::Started) => {
+                    let running = Instant::now() + self.terms.budget.timeout + GRACE;
+                    self.deadline = self.deadline.min(running);
+                }
+                Ok(FromAgent::Event(event)) => match self.vet(event) {
+                    Ok(event) => self.send(event).await,
+                    Err(why) => return Ending::Broken(format!("its agent sent {why}")),
+                },
+                Ok(FromAgent::Finished(outcome)) if self.file_left == 0 => {
+                    return Ending::Finished(outcome);
+                }
+                Ok(FromAgent::Failed(failure)) => {
+                    return match failure.kind {
+                        FailureKind::Invalid | FailureKind::TooLarge => Ending::Refused(failure),
+                        _ => Ending::Broken(failure.message),
+                    };
+                }
+                Ok(_) => return Ending::Broken("its agent broke the protocol".into()),
+                Err(error) => return Ending::Broken(error.to_string()),
+            }
+        }
+        Ending::Overdue
+    }
+
+    fn vet(&mut self, event: Event) -> Result<Event, &'static str> {
+        let spend = |left: &mut u64, bytes: u64| {
+            left.checked_sub(bytes).map(|rest| *left = rest).ok_or("too much data")
+        };
+        match (event, &mut self.caps) {
+            (Event::Stdout(bytes), Some([cap, _])) => Ok(Event::Stdout(cap.admit(bytes))),
+            (Event::Stderr(bytes), Some([_, cap])) => Ok(Event::Stderr(cap.admit(bytes))),
+            (event @ (Event::Stdout(_) | Event::Stderr(_)), None) => Ok(event),
+            (Event::File { path, size, has_data }, _) => {
+                check_path(&path).map_err(|_| "a bad file name")?;
+                if self.files == 0 {
+                    self.deadline += TRANSFER_TIME;
+                }
+                self.files += 1;
+                if self.files > MAX_LISTED_FILES || self.file_left > 0 {
+                    return Err("too many files, or part of one");
+                }
+                self.file_left = if has_data { size } else { 0 };
+                spend(&mut self.data_left, self.file_left)?;
+                Ok(Event::File { path, size, has_data })
+            }
+            (Event::FileData(bytes), _) => {
+                spend(&mut self.file_left, bytes.len() as u64).map(|()| Event::FileData(bytes))
+            }
+            (Event::Image(image), _) => {
+                if !["png", "jpeg", "svg"].contains(&image.format.as_str()) {
+                    return Err("an image of an unknown format");
+                }
+                spend(&mut self.data_left, link::image_cost(&image)).map(|()| Event::Image(image))
+            }
+            (Event::Progress(_), _) => Err("a message in emberd's own name"),
+        }
+    }
+
+    /// A client that reads slowly does not use up the agent's time.
+    async fn send(&mut self, event: Event) {
+        if !matches!(&event, Event::Stdout(bytes) | Event::Stderr(bytes) if bytes.is_empty()) {
+            let began = Instant::now();
+            // A client that is gone has cancelled the operation.
+            let _ = self.events.send(event).await;
+            self.deadline += began.elapsed();
+        }
+    }
+
+    /// Sends the output that was held back.
+    async fn finish(mut self, mut outcome: Outcome) -> Outcome {
+        let streams: [fn(Vec<u8>) -> Event; 2] = [Event::Stdout, Event::Stderr];
+        for (cap, event) in self.caps.take().into_iter().flatten().zip(streams) {
+            let (rest, truncated) = cap.finish();
+            outcome.truncated |= truncated;
+            for chunk in rest.chunks(CHUNK) {
+                self.send(event(chunk.to_vec())).await;
+            }
+        }
+        if outcome.truncated {
+            let value = self.terms.limits.output_bytes;
+            outcome.limits_hit.push(LimitHit { limit: Limit::Output, value });
+        }
+        outcome
+    }
+}

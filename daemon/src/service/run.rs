@@ -1,0 +1,79 @@
+//! One script in a fresh sandbox.
+
+use std::time::Instant;
+
+use emberd_proto::link::ToAgent;
+use emberd_proto::{Failure, Outcome, RunRequest, Status};
+
+use super::relay::{Relayed, Terms, relay};
+use super::{Caller, Exchange, Service, activity, job};
+
+impl Service {
+    /// Runs a script as `python main.py`, in a sandbox that nobody has used.
+    pub async fn run(
+        &self,
+        caller: &Caller,
+        request: RunRequest,
+        exchange: Exchange,
+    ) -> Result<Outcome, Failure> {
+        let request_id = uuid::Uuid::new_v4().simple().to_string();
+        let answer = self.perform(caller, request, exchange).await;
+        record(&request_id, &answer);
+        answer.map(|outcome| Outcome { request_id, ..outcome })
+    }
+
+    async fn perform(
+        &self,
+        caller: &Caller,
+        request: RunRequest,
+        exchange: Exchange,
+    ) -> Result<Outcome, Failure> {
+        let _work = self.activity.begin()?;
+        let profile = job::profile(&self.settings, request.profile.as_deref())?;
+        let uncapped_output = request.uncapped_output;
+        let job = job::job(&self.settings, profile, request)?;
+        let file_bytes = job.files.iter().map(|file| file.size).reduce(u64::saturating_add);
+        let terms =
+            Terms { budget: job.budget, limits: profile.limits, uncapped_output, file_bytes };
+
+        let queued = Instant::now();
+        let pool = self.pools.get(profile);
+        let admitted = async {
+            let lease = pool.acquire(caller.owner.clone()).await?;
+            let seat = self.seats.acquire().await.map_err(|_| activity::stopping())?;
+            Ok::<_, Failure>((lease, seat))
+        };
+        let (container, _seat) = tokio::select! {
+            biased;
+            () = exchange.cancel.cancelled() => return Ok(Outcome::new(Status::Cancelled)),
+            admitted = admitted => admitted?,
+            () = self.activity.evicted.cancelled() => return Err(activity::stopping()),
+        };
+        container.allow_memory(job.budget.memory_bytes).await?;
+        let queue = queued.elapsed();
+
+        let operation = ToAgent::Run(container.sandbox(), job);
+        let Relayed { answer, is_sound } =
+            relay(&container, operation, &terms, exchange, &self.activity.evicted).await;
+        if is_sound {
+            container.release();
+        }
+        let mut outcome = answer?;
+        outcome.usage.queue = queue;
+        Ok(outcome)
+    }
+}
+
+fn record(request_id: &str, answer: &Result<Outcome, Failure>) {
+    match answer {
+        Ok(Outcome { status, usage, .. }) => {
+            metrics::counter!("emberd_runs_total", "status" => status.name()).increment(1);
+            metrics::histogram!("emberd_run_seconds").record(usage.wall);
+            tracing::debug!(request_id, status = status.name(), ?usage, "a run finished");
+        }
+        Err(failure) => {
+            metrics::counter!("emberd_failures_total", "kind" => failure.kind.name()).increment(1);
+            tracing::info!(request_id, kind = failure.kind.name(), "a run failed: {failure}");
+        }
+    }
+}
