@@ -8,7 +8,9 @@
 //!
 //! `config`, `json` and `telemetry` stand beside them.
 
+pub mod cli;
 pub mod config;
+pub mod front;
 pub mod json;
 pub mod pool;
 pub mod runtime;

@@ -3,9 +3,11 @@
 #![allow(clippy::unwrap_used, reason = "clippy does not see that the macros make these tests")]
 
 mod cases;
+mod cli;
 mod fidelity;
 mod guards;
 mod limits;
 mod pool;
 mod probe;
+mod protocol;
 mod table;
