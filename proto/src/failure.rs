@@ -31,6 +31,14 @@ pub enum FailureKind {
     Unavailable,
     /// emberd failed. The program may have run in part.
     Internal,
+    /// The session has ended. The message says why.
+    Expired,
+    /// The request clashes with what exists, or with what is running.
+    Conflict,
+    /// The caller may not do this.
+    Forbidden,
+    /// An environment could not be built, or code not formatted. The message has the tool's details.
+    Unprocessable,
 }
 
 impl Failure {
@@ -68,6 +76,10 @@ impl FailureKind {
             Self::Busy => "busy",
             Self::Unavailable => "unavailable",
             Self::Internal => "internal",
+            Self::Expired => "expired",
+            Self::Conflict => "conflict",
+            Self::Forbidden => "forbidden",
+            Self::Unprocessable => "unprocessable",
         }
     }
 }

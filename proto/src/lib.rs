@@ -24,6 +24,7 @@ pub mod handshake;
 pub mod link;
 mod outcome;
 mod request;
+pub mod session;
 pub mod socket;
 pub mod units;
 
