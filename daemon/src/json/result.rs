@@ -1,8 +1,9 @@
-//! The result of a run.
+//! The result of a run or a cell.
 
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
+use emberd_proto::session::CellOutcome;
 use emberd_proto::{self as wire, Outcome, Output, Status};
 use serde::Serialize;
 
@@ -27,6 +28,12 @@ pub struct RunResult {
     files: Vec<File>,
     limits_hit: Vec<LimitHit>,
     usage: Usage,
+    /// What became of a cell's variables.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    state: Option<&'static str>,
+    /// Whether the cell's call made its session.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    session_created: Option<bool>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -88,6 +95,17 @@ impl RunResult {
             files: output.files.into_iter().map(File::from).collect(),
             limits_hit: outcome.limits_hit.into_iter().map(LimitHit::from).collect(),
             usage: outcome.usage.into(),
+            state: None,
+            session_created: None,
+        }
+    }
+
+    pub fn of_cell(cell: CellOutcome, output: Output) -> Self {
+        Self {
+            value: cell.value,
+            state: Some(cell.state.name()),
+            session_created: Some(cell.session_created),
+            ..Self::new(cell.outcome, output)
         }
     }
 }
