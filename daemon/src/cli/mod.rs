@@ -1,10 +1,12 @@
 //! The commands. All but `serve` are clients of the daemon.
 
+mod apparmor;
 mod autostart;
 mod compare;
 mod completions;
 mod config;
 mod connect;
+mod image;
 mod report;
 mod run;
 mod serve;
@@ -37,6 +39,12 @@ enum Command {
     Stop,
     /// Show the effective settings, and where each comes from
     Config(config::Args),
+    /// Manage the image that Docker and Podman sandboxes run in
+    #[command(subcommand)]
+    Image(image::Action),
+    /// Manage the AppArmor profiles that let emberd make namespaces
+    #[command(subcommand)]
+    Apparmor(apparmor::Action),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -56,6 +64,8 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Serve(args) => serve::run(args),
         Command::Stop => block_on(stop::run()),
         Command::Config(args) => config::run(args),
+        Command::Image(action) => block_on(image::run(action)),
+        Command::Apparmor(action) => apparmor::run(action),
         Command::Completions(args) => completions::run(args),
     }?;
     Ok(ExitCode::SUCCESS)
