@@ -2,6 +2,8 @@
 
 mod request;
 mod result;
+mod time;
 
 pub use request::RunRequest;
 pub use result::RunResult;
+pub use time::timestamp;
