@@ -15,7 +15,7 @@ use tokio::io::unix::AsyncFd;
 
 use crate::message::{self, Packets};
 use crate::mounts::{self, INERT};
-use crate::{privileges, sys};
+use crate::{privileges, proxy, sys};
 
 pub(crate) const NAMESPACES: UnshareFlags = UnshareFlags::NEWPID
     .union(UnshareFlags::NEWNS)
@@ -47,18 +47,19 @@ const PROC_MASKS: [&str; 13] = [
 pub(crate) struct Plan {
     scratch_options: String,
     masks: Vec<&'static str>,
+    has_proxy: bool,
 }
 
 impl Plan {
     pub(crate) fn new(setup: &Setup) -> Self {
         let masks = PROC_MASKS.into_iter().filter(|path| Path::new(path).exists()).collect();
-        Self { scratch_options: setup.limits.scratch_options(), masks }
+        Self { scratch_options: setup.limits.scratch_options(), masks, has_proxy: setup.has_proxy }
     }
 }
 
 /// The life of an init, which starts in new [`NAMESPACES`].
 pub(crate) fn main(agent: BorrowedFd, plan: &Plan) {
-    match build(plan).and_then(|()| announce(agent)) {
+    match build(plan).and_then(|()| announce(agent, plan)) {
         Ok(()) => obey(agent),
         Err(error) => message::send_failure(agent, &error),
     }
@@ -77,13 +78,14 @@ fn build(plan: &Plan) -> Result<()> {
     privileges::keep_only(CapabilitySet::empty())
 }
 
-/// Hands the agent this process, its root and its namespaces.
-fn announce(agent: BorrowedFd) -> Result<()> {
+/// Hands the agent this process, its root, its namespaces and any listener for the proxy.
+fn announce(agent: BorrowedFd, plan: &Plan) -> Result<()> {
     let mut handles = vec![process::pidfd_open(Pid::INIT, PidfdFlags::empty())?];
     handles.push(File::open("/")?.into());
     for name in NAMESPACE_NAMES {
         handles.push(File::open(format!("/proc/self/ns/{name}"))?.into());
     }
+    handles.extend(plan.has_proxy.then(proxy::listen).transpose()?);
     let handles: Vec<_> = handles.iter().map(AsFd::as_fd).collect();
     Ok(message::send(agent, &[b"ready"], &handles)?)
 }
@@ -112,6 +114,7 @@ pub(crate) struct Init {
     pub(crate) root: OwnedFd,
     /// In the order of [`NAMESPACE_NAMES`].
     pub(crate) namespaces: Vec<OwnedFd>,
+    pub(crate) proxy_listener: Option<OwnedFd>,
 }
 
 impl Init {
@@ -127,7 +130,8 @@ impl Init {
             socket,
             process: sys::watch_readable(process)?,
             root,
-            namespaces: handles.collect(),
+            namespaces: handles.by_ref().take(NAMESPACE_NAMES.len()).collect(),
+            proxy_listener: handles.next(),
         })
     }
 

@@ -10,7 +10,7 @@ use landlock::{
 use rustix::fs::{Mode, OFlags, openat};
 
 /// A kernel with an older version enforces the part that it knows.
-const VERSION: ABI = ABI::V6;
+const VERSION: ABI = ABI::V9;
 
 /// The rules for a sandbox whose root is `root`, or `None` on a kernel without Landlock.
 pub(crate) fn ruleset(root: BorrowedFd, writable: &[String]) -> Result<Option<OwnedFd>> {
@@ -30,8 +30,13 @@ fn build(root: BorrowedFd, writable: &[String]) -> Result<Option<OwnedFd>> {
         .create()?
         .add_rule(beneath("/", AccessFs::from_read(VERSION))?)?
         .add_rule(beneath("/dev", use_devices)?)?;
-    for folder in paths::SCRATCH.into_iter().chain(writable.iter().map(String::as_str)) {
+    for folder in paths::SCRATCH {
         rules = rules.add_rule(beneath(folder, everything)?)?;
+    }
+    // The host and other sandboxes see these too, so they are for files alone.
+    let talk = AccessFs::MakeSock | AccessFs::MakeFifo | AccessFs::ResolveUnix;
+    for folder in writable {
+        rules = rules.add_rule(beneath(folder, everything & !talk)?)?;
     }
     Ok(rules.into())
 }

@@ -28,6 +28,7 @@ mod meter;
 mod mounts;
 mod output;
 mod privileges;
+mod proxy;
 mod run;
 mod sandbox;
 mod server;

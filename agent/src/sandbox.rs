@@ -20,6 +20,7 @@ use crate::files::Workdir;
 use crate::init::{self, Init};
 use crate::message::{self, Message, MessageReader};
 use crate::meter::{Cgroup, Meter};
+use crate::proxy::{self, DaemonLink, Relay};
 use crate::template::Template;
 use crate::{landlock, verify};
 
@@ -31,12 +32,14 @@ pub(crate) struct Factory {
     cgroup: Option<Arc<Cgroup>>,
     baseline_bytes: u64,
     container_filters: Option<u64>,
+    link: DaemonLink,
 }
 
 /// A confined runner, and everything that the agent holds of it.
 pub(crate) struct Sandbox {
     /// Absent where the container is the sandbox.
     init: Option<Init>,
+    _relay: Option<Relay>,
     runner: Pid,
     exit: watch::Receiver<Option<Exit>>,
     pub(crate) limits: ContainerLimits,
@@ -62,7 +65,7 @@ pub(crate) struct Control {
 }
 
 impl Factory {
-    pub(crate) fn new(container: Container) -> Result<Self> {
+    pub(crate) fn new(container: Container, link: DaemonLink) -> Result<Self> {
         Ok(Self {
             setup: container.setup,
             template: Arc::new(Template::new(container.template)?),
@@ -70,6 +73,7 @@ impl Factory {
             cgroup: container.cgroup.map(Arc::new),
             baseline_bytes: container.greeting.baseline_bytes,
             container_filters: verify::own_filter_count()?,
+            link,
         })
     }
 
@@ -112,6 +116,7 @@ impl Factory {
         };
         Ok(Sandbox {
             workdir: Workdir::open(root.as_fd())?,
+            _relay: self.relay(init.as_ref())?,
             init,
             runner,
             exit,
@@ -119,6 +124,14 @@ impl Factory {
             cancel: Notify::new(),
             attendant: attendant.into(),
         })
+    }
+
+    fn relay(&self, init: Option<&Init>) -> Result<Option<Relay>> {
+        let listener = match init {
+            Some(init) => init.proxy_listener.as_ref().map(OwnedFd::try_clone).transpose()?,
+            None => self.setup.has_proxy.then(proxy::listen).transpose()?,
+        };
+        listener.map(|listener| Relay::start(listener, self.link.clone())).transpose()
     }
 
     fn watch(&self, runner: Pid) -> watch::Receiver<Option<Exit>> {

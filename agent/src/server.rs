@@ -31,8 +31,8 @@ pub(crate) fn serve(container: Container, link: UnixStream) -> Result<()> {
     let served = runtime.spawn(async {
         link.set_nonblocking(true)?;
         let (reader, writer) = tokio::net::UnixStream::from_std(link)?.into_split();
-        let (_link, mut incoming) = Link::spawn(Side::Agent, reader, writer);
-        let server = Server { factory: Factory::new(container)?, sandboxes: Mutex::default() };
+        let (link, mut incoming) = Link::spawn(Side::Agent, reader, writer);
+        let server = Server { factory: Factory::new(container, link.into())?, sandboxes: Mutex::default() };
         let server = Arc::new(server);
         let accept = async {
             while let Some((replies, orders)) = incoming.recv().await {

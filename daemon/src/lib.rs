@@ -6,10 +6,11 @@
 //! - `pool`: the life cycle of containers
 //! - `runtime`: containers, from an engine or from namespaces
 //!
-//! `config`, `json` and `telemetry` stand beside them.
+//! `config`, `egress`, `json` and `telemetry` stand beside them.
 
 pub mod cli;
 pub mod config;
+pub mod egress;
 pub mod front;
 pub mod json;
 pub mod pool;

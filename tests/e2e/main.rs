@@ -5,6 +5,7 @@
 mod cases;
 mod cli;
 mod fidelity;
+mod grants;
 mod guards;
 mod limits;
 mod pool;

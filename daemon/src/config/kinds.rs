@@ -31,7 +31,10 @@ pub(super) struct Kind<T> {
     pub(super) is_secret: bool,
 }
 
-const fn kind<T>(parse: fn(&Input) -> Result<T, String>, show: fn(&T) -> String) -> Kind<T> {
+pub(super) const fn kind<T>(
+    parse: fn(&Input) -> Result<T, String>,
+    show: fn(&T) -> String,
+) -> Kind<T> {
     Kind { parse, show, is_secret: false }
 }
 

@@ -7,6 +7,7 @@
 mod checks;
 mod entry;
 mod files;
+mod grants;
 mod kinds;
 mod layers;
 mod machine;
@@ -21,6 +22,7 @@ use std::path::PathBuf;
 use emberd_proto::Failure;
 
 pub use entry::{Entry, Origin, Scope};
+pub use grants::{Folder, Grants};
 use machine::Machine;
 use reader::Reader;
 pub use settings::*;

@@ -108,6 +108,7 @@ pub struct Profile {
     pub name: String,
     /// Modules that the template imports ahead of time.
     pub preload: Vec<String>,
+    pub grants: super::Grants,
     pub limits: Limits,
 }
 

@@ -127,7 +127,8 @@ fn profile(from: &mut Reader, name: String, top: Limits) -> Result<Profile, Fail
         disk_bytes: from.inherit(row(key("disk"), Daemon, kinds::DISK), top.disk_bytes)?,
         output_bytes: from.inherit(row(key("output"), Daemon, kinds::OUTPUT), top.output_bytes)?,
     };
-    Ok(Profile { name, preload, limits })
+    let grants = super::grants::read(from, &name)?;
+    Ok(Profile { name, preload, grants, limits })
 }
 
 /// Few programs come near their memory limit, so each sandbox is counted at half of it.

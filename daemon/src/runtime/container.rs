@@ -11,6 +11,7 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use super::{Blueprint, Launched, Runtime, Walls};
+use crate::egress;
 
 /// Room inside the walls for the agent, the template and the kernel's own use. The agent holds a
 /// sandbox to its exact limit; the walls are what stops one that outruns it.
@@ -45,9 +46,11 @@ impl Container {
             }
         };
         let (reader, writer) = link.into_split();
+        let (link, incoming) = Link::spawn(Side::Daemon, reader, writer);
+        egress::serve(&blueprint.network, incoming);
         let container = Self {
             walls,
-            link: Link::spawn(Side::Daemon, reader, writer).0,
+            link,
             greeting,
             usual_memory: blueprint.memory_bytes,
             wall_memory: wall_memory.into(),

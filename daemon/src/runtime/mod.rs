@@ -22,6 +22,7 @@ use self::embedded::Embedded;
 use self::engine::Engine;
 use self::home::Home;
 use crate::config::{RuntimeChoice, Settings};
+use crate::egress::{self, AllowList};
 
 /// What a container is made to.
 #[derive(Debug, Clone)]
@@ -33,6 +34,8 @@ pub struct Blueprint {
     pub env: Vec<(String, String)>,
     /// Files and folders of the host beside those that every container has.
     pub mounts: Vec<Mount>,
+    /// The hosts that its sandboxes may reach, through the daemon's proxy.
+    pub network: AllowList,
     pub limits: ContainerLimits,
     /// What a sandbox may use unless its request says otherwise.
     pub memory_bytes: u64,
@@ -119,6 +122,7 @@ impl Blueprint {
             ("MKL_NUM_THREADS", &threads),
         ];
         let env = env.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned()));
+        let env = env.chain(egress::environment(&self.network));
         let writable = self.mounts.iter().filter(|mount| mount.writable);
         Setup {
             wall: None,
@@ -130,6 +134,7 @@ impl Blueprint {
             has_cgroup,
             limits: self.limits,
             writable: writable.map(|mount| mount.target.clone()).collect(),
+            has_proxy: !self.network.is_empty(),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod activity;
 mod cap;
+mod folders;
 mod job;
 mod pools;
 mod relay;
@@ -64,7 +65,8 @@ impl Caller {
 impl Service {
     /// Returns once a first container has proved that sandboxes can be made. The caller must hold
     /// the socket's lock, since this removes the containers of any other daemon with that socket.
-    pub async fn start(settings: Settings) -> Result<Arc<Self>, Failure> {
+    pub async fn start(mut settings: Settings) -> Result<Arc<Self>, Failure> {
+        folders::vet(&mut settings)?;
         let runtime = runtime::open(&settings).await?;
         let pools = Pools::start(runtime, &settings).await?;
         let seats = Semaphore::new(settings.max_sandboxes);

@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use super::{ServiceStatus, job};
-use crate::config::{Profile, Reuse, Settings};
+use crate::config::{Folder, Profile, Reuse, Settings};
 use crate::pool::{Lifecycle, Pool, Shape};
 use crate::runtime::{Blueprint, Container, Runtime};
 
@@ -117,7 +117,8 @@ fn blueprint(profile: &Profile, recycles: bool) -> Blueprint {
         recycles,
         preload: profile.preload.clone(),
         env: Vec::new(),
-        mounts: Vec::new(),
+        mounts: profile.grants.folders.iter().map(Folder::mount).collect(),
+        network: profile.grants.network.clone(),
         limits: ContainerLimits {
             millicpus: limits.millicpus,
             processes: limits.processes,

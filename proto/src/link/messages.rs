@@ -32,6 +32,9 @@ pub const DEVICES: [&str; 5] =
 
 pub const HOSTNAME: &str = "sandbox";
 
+/// Where a sandbox finds the proxy on its own loopback: above the ports that the kernel hands out.
+pub const PROXY_PORT: u16 = 61_080;
+
 /// The most files that a result lists.
 pub const MAX_LISTED_FILES: usize = 10_000;
 
@@ -62,6 +65,8 @@ pub struct Setup {
     pub limits: ContainerLimits,
     /// Folders that a sandbox may write, beside the scratch folders.
     pub writable: Vec<String>,
+    /// Whether connections to [`PROXY_PORT`] are relayed to the daemon.
+    pub has_proxy: bool,
 }
 
 /// The outer wall of an embedded container.
@@ -179,6 +184,8 @@ pub enum FromAgent {
     Finished(Outcome),
     /// Can stand in for any last message.
     Failed(Failure),
+    /// What a program sent to the proxy, on a channel that the agent opened for its connection.
+    Outbound(Vec<u8>),
 }
 
 /// The agent's answer to [`Setup`]. A guard that cannot be had is `Unavailable`, and an

@@ -6,6 +6,7 @@
 
 mod messages;
 mod mux;
+pub mod tunnel;
 
 pub use messages::*;
 pub use mux::{Channel, Incoming, Link, LinkError, Receiver, Sender, Side};

@@ -1,0 +1,103 @@
+//! What a profile grants its sandboxes: folders of the host, and hosts on the network.
+
+use std::fmt;
+use std::path::{Component, Path, PathBuf};
+
+use emberd_proto::Failure;
+use emberd_proto::link::{Mount, paths};
+
+use super::Scope::Daemon;
+use super::kinds::{Input, Kind, kind};
+use super::reader::{Reader, row};
+use crate::egress::{AllowList, Rule};
+
+/// The places in a sandbox that are emberd's, the kernel's or the interpreter's.
+const TAKEN: [&str; 11] = [
+    "/.emberd", "/bin", "/dev", "/etc", "/lib", "/lib64", "/nix", "/proc", "/sbin", "/sys", "/usr",
+];
+
+const FOLDERS: Kind<Vec<Folder>> = kind(folders, |folders| join(folders));
+const RULES: Kind<Vec<Rule>> = kind(|input| list(input, str::parse), |rules| join(rules));
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Grants {
+    pub folders: Vec<Folder>,
+    pub network: AllowList,
+}
+
+/// A folder of the host at `source`, which sandboxes see at `target`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Folder {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    pub writable: bool,
+}
+
+pub(super) fn read(from: &mut Reader, profile: &str) -> Result<Grants, Failure> {
+    let key = |field: &str| format!("profiles.{profile}.{field}");
+    let folders = from.inherit(row(key("folders"), Daemon, FOLDERS), Vec::new())?;
+    let rules = from.inherit(row(key("network"), Daemon, RULES), Vec::new())?;
+    Ok(Grants { folders, network: AllowList::new(profile, rules) })
+}
+
+fn list<T>(input: &Input, parse: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>, String> {
+    if !input.is_quoted && matches!(input.text, "true" | "false") {
+        return Err("expected a list".into());
+    }
+    let items = input.text.split(',').map(str::trim).filter(|item| !item.is_empty());
+    items.map(|item| parse(item).map_err(|why| format!("in {item:?}: {why}"))).collect()
+}
+
+fn join(items: &[impl ToString]) -> String {
+    items.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
+}
+
+fn folders(input: &Input) -> Result<Vec<Folder>, String> {
+    let folders = list(input, |text| folder(input, text))?;
+    for (index, one) in folders.iter().enumerate() {
+        if let Some(other) = folders[..index].iter().find(|it| overlap(&it.target, &one.target)) {
+            return Err(format!("{} and {} overlap", other.target.display(), one.target.display()));
+        }
+    }
+    Ok(folders)
+}
+
+fn folder(input: &Input, text: &str) -> Result<Folder, String> {
+    let (source, target, writable) = match text.split(':').collect::<Vec<_>>()[..] {
+        [source, target] | [source, target, "ro"] if !source.is_empty() => (source, target, false),
+        [source, target, "rw"] if !source.is_empty() => (source, target, true),
+        _ => return Err("expected SOURCE:TARGET or SOURCE:TARGET:rw, without commas".into()),
+    };
+    let target: PathBuf = Path::new(target).components().collect();
+    if !target.is_absolute() || target.components().any(|part| part == Component::ParentDir) {
+        return Err("the target must be an absolute path without `..`".into());
+    }
+    let mut taken = TAKEN.into_iter().chain(paths::SCRATCH);
+    if let Some(taken) = taken.find(|taken| overlap(Path::new(taken), &target)) {
+        return Err(format!("a sandbox has its own {taken}; choose a target such as /data"));
+    }
+    let source = input.machine.path(input.base, source);
+    let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
+    if writable && real(input.base).starts_with(real(&source)) {
+        return Err("a sandbox could rewrite this file, and grant itself more".into());
+    }
+    Ok(Folder { source, target, writable })
+}
+
+fn overlap(one: &Path, other: &Path) -> bool {
+    one.starts_with(other) || other.starts_with(one)
+}
+
+impl Folder {
+    pub fn mount(&self) -> Mount {
+        let text = |path: &Path| path.to_string_lossy().into_owned();
+        Mount { source: text(&self.source), target: text(&self.target), writable: self.writable }
+    }
+}
+
+impl fmt::Display for Folder {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let access = if self.writable { "rw" } else { "ro" };
+        write!(formatter, "{}:{}:{access}", self.source.display(), self.target.display())
+    }
+}

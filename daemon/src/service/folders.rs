@@ -1,0 +1,78 @@
+//! Refuses a granted folder that would give a sandbox more than files.
+
+use std::collections::VecDeque;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use emberd_proto::Failure;
+
+use crate::config::{Folder, Settings};
+
+/// How many of a folder's entries are looked at, nearest first.
+const MOST_INSPECTED: usize = 100_000;
+const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
+
+/// Checks each profile's folders, and replaces their sources by the real paths that were checked.
+pub(super) fn vet(settings: &mut Settings) -> Result<(), Failure> {
+    let all = settings.profiles.values().flat_map(|profile| &profile.grants.folders);
+    let writable: Vec<_> = all.filter(|it| it.writable).map(|it| real(&it.source)).collect();
+    let private = [
+        ("the daemon's socket", real(&settings.socket)),
+        ("the daemon's state", real(&settings.state_dir)),
+    ];
+    for profile in settings.profiles.values_mut() {
+        for folder in &mut profile.grants.folders {
+            folder.source = check(folder, &private, &writable).map_err(|why| {
+                let (name, source) = (&profile.name, folder.source.display());
+                Failure::invalid(why.context(format!("the profile {name} cannot grant {source}")))
+            })?;
+        }
+    }
+    Ok(())
+}
+
+fn check(folder: &Folder, private: &[(&str, PathBuf)], writable: &[PathBuf]) -> Result<PathBuf> {
+    let source = folder.source.canonicalize()?;
+    ensure!(source.is_dir(), "it is not a folder");
+    source.to_str().context("its real path is not UTF-8")?;
+    let kernel = KERNEL_FOLDERS.map(|path| ("the kernel's files", path.into()));
+    for (what, path) in private.iter().chain(&kernel) {
+        let overlaps = path.starts_with(&source) || source.starts_with(path);
+        ensure!(!overlaps, "it would expose {what}, at {}", path.display());
+    }
+    // Each container mounts by path, so no sandbox may be able to put a link on the way.
+    let mut on_the_way = folder.source.ancestors().skip(1).chain(source.ancestors().skip(1));
+    if let Some(above) = on_the_way.find(|above| writable.contains(&real(above))) {
+        bail!("it lies in {}, which sandboxes may write", above.display());
+    }
+    if let Some(door) = find_door(&source) {
+        bail!("{} is a socket or a FIFO, which leads to a process on the host", door.display());
+    }
+    Ok(source)
+}
+
+/// `path` with the links resolved in as much of it as exists.
+fn real(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) => real(parent).join(name),
+        _ => path.into(),
+    })
+}
+
+/// A read-only mount does not stop a socket or a FIFO from being used.
+fn find_door(source: &Path) -> Option<PathBuf> {
+    let mut folders = VecDeque::from([source.to_owned()]);
+    let mut left = MOST_INSPECTED;
+    while let Some(folder) = folders.pop_front() {
+        for entry in folder.read_dir().into_iter().flatten().flatten() {
+            left = left.checked_sub(1)?;
+            match entry.file_type() {
+                Ok(kind) if kind.is_socket() || kind.is_fifo() => return Some(entry.path()),
+                Ok(kind) if kind.is_dir() => folders.push_back(entry.path()),
+                _ => {}
+            }
+        }
+    }
+    None
+}

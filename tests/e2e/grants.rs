@@ -1,0 +1,4 @@
+//! What an operator grants in a profile, and nothing beyond it.
+
+mod folders;
+mod network;
