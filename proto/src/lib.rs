@@ -31,5 +31,7 @@ pub mod units;
 pub use client::{Client, ClientError, RunResult};
 pub use collect::{Output, OutputFile};
 pub use failure::{Failure, FailureKind};
-pub use outcome::{ErrorInfo, Event, Exit, Image, Limit, LimitHit, Outcome, Status, Usage};
+pub use outcome::{
+    Diagnostic, ErrorInfo, Event, Exit, Image, Limit, LimitHit, Outcome, Status, Usage,
+};
 pub use request::{InputFile, PathError, RunRequest, Script, check_path};

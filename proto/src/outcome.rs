@@ -46,6 +46,23 @@ pub struct Outcome {
     /// Every limit that the program is known to have met, fatal or not.
     pub limits_hit: Vec<LimitHit>,
     pub usage: Usage,
+    /// The text that ran, where the request asked to have it formatted.
+    pub formatted: Option<String>,
+    /// What the lint and the scan found, in the order of the text.
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+/// A finding of the lint or the scan.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub struct Diagnostic {
+    /// Ruff's code for the rule, such as `F821`.
+    pub rule: String,
+    pub message: String,
+    /// Both count from 1, and the column counts characters.
+    pub line: u32,
+    pub column: u32,
+    /// Whether this is a reason for [`Status::Rejected`], and not just a warning.
+    pub denied: bool,
 }
 
 /// The verdict on a program. emberd's own faults are a [`Failure`](crate::Failure) instead.
@@ -129,6 +146,8 @@ impl Outcome {
             truncated: false,
             limits_hit: Vec::new(),
             usage: Usage::default(),
+            formatted: None,
+            diagnostics: Vec::new(),
         }
     }
 
@@ -182,6 +201,13 @@ impl Limit {
             Self::ListedFiles => "listed_files",
             Self::Cpu => "cpu",
         }
+    }
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { rule, message, line, column, .. } = self;
+        write!(formatter, "line {line}, column {column}: {rule} {message}")
     }
 }
 

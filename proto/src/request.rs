@@ -8,6 +8,7 @@ use crate::codec::{Decode, Encode};
 ///
 /// A stream of input goes with it: the contents of each of `files` in order, then stdin.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a switch of its own")]
 pub struct RunRequest {
     /// The bytes of `main.py`.
     pub code: Vec<u8>,
@@ -22,6 +23,10 @@ pub struct RunRequest {
     pub uncapped_output: bool,
     /// List new and changed files without their contents.
     pub omit_file_data: bool,
+    /// Format the code before it is checked and run.
+    pub format: bool,
+    /// Lint the code, even where its profile does not.
+    pub lint: bool,
 }
 
 /// A file to put under `/sandbox` before the script starts.

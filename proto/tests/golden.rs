@@ -6,8 +6,8 @@ use std::time::Duration;
 use emberd_proto::codec::{self, Decode, Encode};
 use emberd_proto::socket::{ClientFrame, DaemonStatus, PoolStatus, ServerFrame, StopWhen};
 use emberd_proto::{
-    ErrorInfo, Event, Exit, Failure, FailureKind, Image, InputFile, Limit, LimitHit, Outcome,
-    RunRequest, Status, Usage, handshake,
+    Diagnostic, ErrorInfo, Event, Exit, Failure, FailureKind, Image, InputFile, Limit, LimitHit,
+    Outcome, RunRequest, Status, Usage, handshake,
 };
 
 /// Asserts that `message` and `body`, in hex with a space between fields, stand for each other.
@@ -39,7 +39,7 @@ fn the_shortest_run() {
     pin(
         &ClientFrame::Run(request),
         "00000000 010000000000000031 0000000000000000 0000000000000000 0000000000000000
-         00 00 00 00 00 00",
+         00 00 00 00 00 00 00 00",
     );
 }
 
@@ -56,6 +56,8 @@ fn a_run_with_every_field() {
         memory_bytes: Some(1 << 32),
         uncapped_output: true,
         omit_file_data: false,
+        format: false,
+        lint: true,
     };
     pin(
         &ClientFrame::Run(request),
@@ -67,7 +69,7 @@ fn a_run_with_every_field() {
          01 0200000000000000 05000000
          01 0300000000000000 00000000
          01 0000000001000000
-         01 00",
+         01 00 00 01",
     );
 }
 
@@ -107,6 +109,14 @@ fn an_outcome() {
         truncated: true,
         limits_hit: vec![LimitHit { limit: Limit::CpuTime, value: 1000 }],
         usage: Usage { queue: seconds(1), wall: seconds(2), cpu: seconds(3), peak_memory_bytes: 4 },
+        formatted: Some("f".into()),
+        diagnostics: vec![Diagnostic {
+            rule: "S".into(),
+            message: "m".into(),
+            line: 5,
+            column: 6,
+            denied: true,
+        }],
     };
     pin(
         &ServerFrame::Finished(outcome),
@@ -115,7 +125,9 @@ fn an_outcome() {
          01
          0100000000000000 01000000 e803000000000000
          0100000000000000 00000000 0200000000000000 00000000 0300000000000000 00000000
-         0400000000000000",
+         0400000000000000
+         01 010000000000000066
+         0100000000000000 010000000000000053 01000000000000006d 05000000 06000000 01",
     );
     pin(&Exit::Code(3), "00000000 03");
 }

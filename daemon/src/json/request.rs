@@ -23,6 +23,8 @@ pub struct RunRequest {
     timeout: Option<f64>,
     cpu_timeout: Option<f64>,
     memory_mb: Option<u64>,
+    format: Option<bool>,
+    lint: Option<bool>,
 }
 
 impl TryFrom<RunRequest> for Script {
@@ -37,6 +39,8 @@ impl TryFrom<RunRequest> for Script {
             timeout: json.timeout.map(|value| seconds("timeout", value)).transpose()?,
             cpu_timeout: json.cpu_timeout.map(|value| seconds("cpu_timeout", value)).transpose()?,
             memory_bytes: json.memory_mb.map(memory_bytes).transpose()?,
+            format: json.format.unwrap_or_default(),
+            lint: json.lint.unwrap_or_default(),
             ..wire::RunRequest::default()
         };
         let script = Self::from(request).stdin(json.stdin.unwrap_or_default());

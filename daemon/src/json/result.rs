@@ -28,6 +28,10 @@ pub struct RunResult {
     files: Vec<File>,
     limits_hit: Vec<LimitHit>,
     usage: Usage,
+    /// The text that ran, where the request asked to have it formatted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    formatted: Option<String>,
+    diagnostics: Vec<Diagnostic>,
     /// What became of a cell's variables.
     #[serde(skip_serializing_if = "Option::is_none")]
     state: Option<&'static str>,
@@ -41,6 +45,16 @@ struct Error {
     name: String,
     message: String,
     traceback: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+struct Diagnostic {
+    rule: String,
+    message: String,
+    line: u32,
+    column: u32,
+    /// Whether this is a reason for the status `rejected`, and not just a warning.
+    denied: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -95,6 +109,8 @@ impl RunResult {
             files: output.files.into_iter().map(File::from).collect(),
             limits_hit: outcome.limits_hit.into_iter().map(LimitHit::from).collect(),
             usage: outcome.usage.into(),
+            formatted: outcome.formatted,
+            diagnostics: outcome.diagnostics.into_iter().map(Diagnostic::from).collect(),
             state: None,
             session_created: None,
         }
@@ -124,6 +140,12 @@ fn text_and_exact_bytes(bytes: Vec<u8>) -> (String, Option<String>) {
 impl From<wire::ErrorInfo> for Error {
     fn from(wire::ErrorInfo { name, message, traceback }: wire::ErrorInfo) -> Self {
         Self { name, message, traceback }
+    }
+}
+
+impl From<wire::Diagnostic> for Diagnostic {
+    fn from(wire::Diagnostic { rule, message, line, column, denied }: wire::Diagnostic) -> Self {
+        Self { rule, message, line, column, denied }
     }
 }
 
@@ -187,7 +209,7 @@ mod tests {
         let expected = json!({
             "request_id": "r1", "status": "ok", "exit_code": 0, "stdout": "hé\n", "stderr": "",
             "truncated": false, "error": null, "value": null, "images": [], "files": [],
-            "limits_hit": [],
+            "limits_hit": [], "diagnostics": [],
             "usage": {"queue_ms": 0.0, "wall_ms": 0.4, "cpu_ms": 0.3, "peak_memory_bytes": 1_200_000},
         });
         assert_eq!(to_json(outcome, output), expected);

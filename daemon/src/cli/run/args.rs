@@ -50,6 +50,12 @@ pub(in crate::cli) struct Args {
     /// Save new files and plots in this folder
     #[arg(long, value_name = "DIR")]
     pub(super) out: Option<PathBuf>,
+    /// Format the script with ruff before it runs
+    #[arg(long)]
+    format: bool,
+    /// Lint the script with ruff, and report what it finds
+    #[arg(long)]
+    lint: bool,
     /// The script's arguments
     #[arg(last = true)]
     args: Vec<String>,
@@ -79,6 +85,8 @@ impl Args {
             cpu_timeout: self.cpu_timeout,
             uncapped_output: !self.json,
             omit_file_data: !self.json && self.out.is_none(),
+            format: self.format,
+            lint: self.lint,
             ..RunRequest::default()
         })
     }

@@ -94,6 +94,7 @@ impl Sink {
 
 /// Says what the script's own output does not.
 fn explain(outcome: &Outcome) {
+    outcome.diagnostics.iter().filter(|found| !found.denied).for_each(report::note);
     outcome.limits_hit.iter().for_each(report::note);
     match (outcome.status, outcome.exit, &outcome.error) {
         (Status::Killed, Some(Exit::Signal(number)), _) => {
