@@ -93,11 +93,12 @@ fn announce(agent: BorrowedFd, plan: &Plan) -> Result<()> {
 /// Serves the agent until it hangs up. Orphans are reaped by the kernel meanwhile.
 fn obey(agent: BorrowedFd) {
     while let Ok(order) = message::receive(agent) {
-        match order.message.fields()[..] {
-            [b"stop"] => signal_everyone(Signal::STOP),
-            [b"continue"] => signal_everyone(Signal::CONT),
-            _ => return,
-        }
+        let signal = match order.message.fields()[..] {
+            [b"signal", number] => message::number(number).ok().and_then(Signal::from_named_raw),
+            _ => None,
+        };
+        let Some(signal) = signal else { return };
+        signal_everyone(signal);
     }
 }
 
@@ -135,10 +136,10 @@ impl Init {
         })
     }
 
-    /// Stops or continues every process in the sandbox.
-    pub(crate) fn set_stopped(&self, stopped: bool) {
-        // An init that is gone has no processes left to stop.
-        let _ = self.socket.send(&[if stopped { b"stop" } else { b"continue" }], &[]);
+    /// Signals every other process in the sandbox.
+    pub(crate) fn signal_everyone(&self, signal: Signal) {
+        // An init that is gone has no processes left to signal.
+        let _ = self.socket.send(&[b"signal", signal.as_raw().to_string().as_bytes()], &[]);
     }
 
     pub(crate) fn kill(&self) {

@@ -20,8 +20,10 @@
 
 mod builder;
 mod container;
+mod factory;
 mod files;
 mod init;
+mod input;
 mod landlock;
 mod message;
 mod meter;
@@ -32,6 +34,8 @@ mod proxy;
 mod run;
 mod sandbox;
 mod server;
+mod session;
+mod supervisor;
 mod sys;
 mod template;
 mod verify;

@@ -1,61 +1,63 @@
-//! Making, stopping and destroying a sandbox.
+//! A sandbox, as the agent holds it: its processes, files and streams.
 
-use std::fs::{self, File};
-use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{self, Arc, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use emberd_proto::Exit;
-use emberd_proto::link::{ContainerLimits, Setup};
-use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{self, Pid, Resource, Rlimit, Signal};
+use emberd_proto::link::ContainerLimits;
+use emberd_proto::{Exit, Failure, FailureKind, Limit, LimitHit};
+use rustix::fs::{Dir, Mode, OFlags, openat};
+use rustix::process::{self, Pid, Signal, WaitOptions};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, Notify, watch};
 
-use crate::builder::Builder;
-use crate::container::Container;
-use crate::files::Workdir;
+use crate::files::{Snapshot, Workdir};
 use crate::init::{self, Init};
 use crate::message::{self, Message, MessageReader};
-use crate::meter::{Cgroup, Meter};
-use crate::proxy::{self, DaemonLink, Relay};
+use crate::meter::Meter;
+use crate::proxy::Relay;
 use crate::template::Template;
-use crate::{landlock, verify};
 
-/// Makes a container's sandboxes.
-pub(crate) struct Factory {
-    pub(crate) setup: Setup,
-    pub(crate) template: Arc<Template>,
-    builder: Option<Builder>,
-    cgroup: Option<Arc<Cgroup>>,
-    baseline_bytes: u64,
-    container_filters: Option<u64>,
-    link: DaemonLink,
-}
-
-/// A confined runner, and everything that the agent holds of it.
 pub(crate) struct Sandbox {
     /// Absent where the container is the sandbox.
-    init: Option<Init>,
+    pub(crate) init: Option<Init>,
+    runner: sync::Mutex<Runner>,
     _relay: Option<Relay>,
-    runner: Pid,
-    exit: watch::Receiver<Option<Exit>>,
+    proc: OwnedFd,
     pub(crate) limits: ContainerLimits,
     pub(crate) workdir: Workdir,
+    /// A session's files as they were last reported.
+    known_files: sync::Mutex<Snapshot>,
     pub(crate) cancel: Notify,
+    is_stopped: AtomicBool,
+    is_paused: AtomicBool,
+    is_watched: AtomicBool,
     /// Held by whatever is running.
     pub(crate) attendant: Mutex<Attendant>,
 }
 
-/// What it takes to attend to running code.
+/// The process that runs the user's code.
+#[derive(Clone)]
+pub(crate) struct Runner {
+    pid: Pid,
+    exit: watch::Receiver<Option<Exit>>,
+}
+
+/// What it takes to attend to a runner.
 pub(crate) struct Attendant {
     pub(crate) stdin: Option<pipe::Sender>,
     pub(crate) stdout: pipe::Receiver,
     pub(crate) stderr: pipe::Receiver,
     pub(crate) control: Control,
     pub(crate) meter: Meter,
+    /// Whether the user has been told that this runner is dead.
+    pub(crate) is_lost: bool,
 }
 
 /// The agent's end of a runner's control socket.
@@ -64,136 +66,139 @@ pub(crate) struct Control {
     reader: MessageReader,
 }
 
-impl Factory {
-    pub(crate) fn new(container: Container, link: DaemonLink) -> Result<Self> {
-        Ok(Self {
-            setup: container.setup,
-            template: Arc::new(Template::new(container.template)?),
-            builder: container.builder,
-            cgroup: container.cgroup.map(Arc::new),
-            baseline_bytes: container.greeting.baseline_bytes,
-            container_filters: verify::own_filter_count()?,
-            link,
-        })
-    }
+pub(crate) fn lock<T>(mutex: &sync::Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
-    /// A spare: a sandbox that is confined, checked, and waiting for code.
-    pub(crate) async fn make(&self) -> Result<Sandbox> {
-        let init = match &self.builder {
-            Some(builder) => Some(builder.build().await?),
-            None => None,
-        };
-        let (root, namespaces): (OwnedFd, _) = match &init {
-            Some(init) => (init.root.try_clone()?, &init.namespaces[..]),
-            None => (File::open("/")?.into(), &[][..]),
-        };
-        let ruleset = landlock::ruleset(root.as_fd(), &self.setup.writable)?;
-        let (their_stdin, stdin) = pipe_with(PipeFlags::CLOEXEC)?;
-        let (stdout, their_stdout) = pipe_with(PipeFlags::CLOEXEC)?;
-        let (stderr, their_stderr) = pipe_with(PipeFlags::CLOEXEC)?;
-        let (control, their_control) = std::os::unix::net::UnixStream::pair()?;
-
-        let theirs = [their_stdin, their_stdout, their_stderr, their_control.into()];
-        let streams = theirs.each_ref().map(AsFd::as_fd);
-        let rules = ruleset.as_ref().map(AsFd::as_fd);
-        let runner = self.template.start_runner(streams, rules, namespaces).await?;
-        drop(theirs);
-        let exit = self.watch(runner);
-        self.restrict(runner).context("cannot set a sandbox's resource limits")?;
-
-        let mut control = Control::new(control)?;
-        control.next().await?.context("a runner died as it started")?.expect(b"ready")?;
-        let status = fs::read_to_string(format!("/proc/{}/status", runner.as_raw_pid()))?;
-        verify::confinement(runner, &status, self.container_filters, namespaces)?;
-
-        let cgroup = self.cgroup.clone().map(|cgroup| (cgroup, self.baseline_bytes));
-        let attendant = Attendant {
-            stdin: Some(pipe::Sender::from_owned_fd(stdin)?),
-            stdout: pipe::Receiver::from_owned_fd(stdout)?,
-            stderr: pipe::Receiver::from_owned_fd(stderr)?,
-            control,
-            meter: Meter::new(root.as_fd(), runner, &status, cgroup, &self.setup)?,
-        };
-        Ok(Sandbox {
-            workdir: Workdir::open(root.as_fd())?,
-            _relay: self.relay(init.as_ref())?,
-            init,
-            runner,
-            exit,
-            limits: self.setup.limits,
-            cancel: Notify::new(),
-            attendant: attendant.into(),
-        })
-    }
-
-    fn relay(&self, init: Option<&Init>) -> Result<Option<Relay>> {
-        let listener = match init {
-            Some(init) => init.proxy_listener.as_ref().map(OwnedFd::try_clone).transpose()?,
-            None => self.setup.has_proxy.then(proxy::listen).transpose()?,
-        };
-        listener.map(|listener| Relay::start(listener, self.link.clone())).transpose()
-    }
-
-    fn watch(&self, runner: Pid) -> watch::Receiver<Option<Exit>> {
+impl Runner {
+    pub(crate) fn watch(template: Arc<Template>, pid: Pid) -> Self {
         let (publish, exit) = watch::channel(None);
-        let template = self.template.clone();
-        tokio::spawn(async move { publish.send(template.wait(runner).await.ok()) });
-        exit
+        tokio::spawn(async move { publish.send(template.wait(pid).await.ok()) });
+        Self { pid, exit }
     }
 
-    fn restrict(&self, runner: Pid) -> Result<()> {
-        let limit = |resource, soft: u64, hard: u64| {
-            let most = process::getrlimit(resource).maximum.unwrap_or(u64::MAX);
-            let limit = Rlimit { current: Some(soft.min(most)), maximum: Some(hard.min(most)) };
-            process::prlimit(Some(runner), resource, limit)
-        };
-        // One byte is the value that also keeps a crash from reaching the host's core-dump helper.
-        limit(Resource::Core, 1, 1)?;
-        limit(Resource::Nofile, 1024, 16384)?;
-        limit(Resource::Memlock, 64 << 10, 64 << 10)?;
-        limit(Resource::Sigpending, 1024, 1024)?;
-        limit(Resource::Nice, 0, 0)?;
-        limit(Resource::Rtprio, 0, 0)?;
-        if self.cgroup.is_none() && self.setup.nested {
-            // The kernel counts these within our own user namespace.
-            let processes = self.setup.limits.all_processes(true).into();
-            limit(Resource::Nproc, processes, processes)?;
-        }
-        // When the container runs out of memory, the kernel should pick the user's code.
-        Ok(fs::write(format!("/proc/{}/oom_score_adj", runner.as_raw_pid()), "1000")?)
+    /// Its id, for as long as that cannot have passed to another process.
+    fn live_pid(&self) -> Option<Pid> {
+        self.exit.borrow().is_none().then_some(self.pid)
     }
 }
 
 impl Sandbox {
+    pub(crate) fn new(
+        init: Option<Init>,
+        root: BorrowedFd,
+        runner: Runner,
+        attendant: Attendant,
+        relay: Option<Relay>,
+        limits: ContainerLimits,
+    ) -> Result<Self> {
+        Ok(Self {
+            init,
+            runner: runner.into(),
+            _relay: relay,
+            proc: openat(root, "proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?,
+            limits,
+            workdir: Workdir::open(root)?,
+            known_files: sync::Mutex::default(),
+            cancel: Notify::new(),
+            is_stopped: false.into(),
+            is_paused: false.into(),
+            is_watched: false.into(),
+            attendant: attendant.into(),
+        })
+    }
+
+    pub(crate) fn replace_runner(&self, runner: Runner) {
+        *lock(&self.runner) = runner;
+    }
+
+    pub(crate) fn known_files(&self) -> MutexGuard<'_, Snapshot> {
+        lock(&self.known_files)
+    }
+
+    /// Drops a cancel that came too late for the code it was meant for.
+    pub(crate) fn forget_cancel(&self) {
+        pin!(self.cancel.notified()).enable();
+    }
+
+    /// Notes that a watchdog has this sandbox between cells, and returns whether one already had.
+    pub(crate) fn mark_watched(&self) -> bool {
+        self.is_watched.swap(true, Relaxed)
+    }
+
+    pub(crate) fn has_exited(&self) -> bool {
+        lock(&self.runner).live_pid().is_none()
+    }
+
     /// Waits for the runner to end.
     pub(crate) async fn exited(&self) -> Result<Exit> {
-        match self.exit.clone().wait_for(Option::is_some).await.as_deref() {
+        let mut exit = lock(&self.runner).exit.clone();
+        match exit.wait_for(Option::is_some).await.as_deref() {
             Ok(&Some(exit)) => Ok(exit),
             _ => bail!("the template has died"),
         }
     }
 
     pub(crate) fn signal_runner(&self, signal: Signal) {
-        // Until it is reaped, its id cannot have passed to another process.
-        if self.exit.borrow().is_none() {
-            let _ = process::kill_process(self.runner, signal);
+        let _ = lock(&self.runner).live_pid().map(|pid| process::kill_process(pid, signal));
+    }
+
+    /// Does what Ctrl-C does in a terminal: the runner's subprocesses get the signal too.
+    pub(crate) fn interrupt(&self) {
+        let leader = lock(&self.runner).live_pid();
+        let _ = leader.map(|group| process::kill_process_group(group, Signal::INT));
+    }
+
+    fn signal_everyone(&self, signal: Signal) {
+        match &self.init {
+            Some(init) => init.signal_everyone(signal),
+            None => init::signal_everyone(signal),
         }
     }
 
-    /// Stops or continues every process.
+    /// Stops or continues every process, unless the sandbox is paused. Stopping is repeated, since
+    /// a timer can continue a process.
     pub(crate) fn set_stopped(&self, stopped: bool) {
-        match &self.init {
-            Some(init) => init.set_stopped(stopped),
-            None => init::signal_everyone(if stopped { Signal::STOP } else { Signal::CONT }),
+        let stopped = stopped || self.is_paused();
+        if self.is_stopped.swap(stopped, Relaxed) || stopped {
+            self.signal_everyone(if stopped { Signal::STOP } else { Signal::CONT });
         }
     }
 
-    /// Kills every process.
-    pub(crate) fn kill(&self) {
-        match &self.init {
-            Some(init) => init.kill(),
-            None => init::signal_everyone(Signal::KILL),
+    /// Stands in for the freezer, where there is no cgroup.
+    pub(crate) fn set_paused(&self, paused: bool) {
+        self.is_paused.store(paused, Relaxed);
+        self.set_stopped(paused);
+    }
+
+    pub(crate) fn is_paused(&self) -> bool {
+        self.is_paused.load(Relaxed)
+    }
+
+    /// Kills the user's processes, and keeps the namespaces and files.
+    pub(crate) fn kill_processes(&self) {
+        self.signal_everyone(Signal::KILL);
+    }
+
+    /// Waits until none of the user's processes is left, after [`Self::kill_processes`].
+    pub(crate) async fn await_empty(&self) -> Result<()> {
+        self.exited().await?;
+        for _ in 0..1000 {
+            while self.init.is_none() && matches!(process::wait(WaitOptions::NOHANG), Ok(Some(_))) {
+            }
+            let entries = Dir::read_from(&self.proc)?.map_while(Result::ok);
+            if entries.filter(|entry| entry.file_name().to_bytes()[0].is_ascii_digit()).count() == 1
+            {
+                return Ok(());
+            }
+            tokio::time::sleep(Duration::from_millis(2)).await;
         }
+        bail!("a killed process does not end")
+    }
+
+    /// Kills every process, for good.
+    pub(crate) fn kill(&self) {
+        self.init.as_ref().map_or_else(|| self.kill_processes(), Init::kill);
     }
 
     /// Kills every process, and waits until the kernel has ended the namespaces' last one.
@@ -203,10 +208,24 @@ impl Sandbox {
         self.exited().await?;
         init.gone().await
     }
+
+    /// Why the agent cannot `verb` the file at `path`.
+    pub(crate) fn refusal(&self, verb: &str, path: &str, error: &io::Error) -> Failure {
+        let disk = LimitHit { limit: Limit::Disk, value: self.limits.disk_bytes };
+        let (kind, why) = match error.raw_os_error() {
+            Some(libc::ENOSPC) => (FailureKind::TooLarge, disk.to_string()),
+            Some(libc::ENOENT) => (FailureKind::NotFound, "there is no such file or folder".into()),
+            Some(libc::ELOOP) => {
+                (FailureKind::Invalid, "it is a link, which is not followed".into())
+            }
+            _ => (FailureKind::Invalid, error.to_string()),
+        };
+        Failure::new(kind, format!("cannot {verb} {path:?}: {why}"))
+    }
 }
 
 impl Control {
-    fn new(socket: std::os::unix::net::UnixStream) -> Result<Self> {
+    pub(crate) fn new(socket: std::os::unix::net::UnixStream) -> Result<Self> {
         socket.set_nonblocking(true)?;
         Ok(Self { socket: UnixStream::from_std(socket)?, reader: MessageReader::default() })
     }

@@ -2,15 +2,18 @@
 
 use std::collections::HashMap;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, bail};
 use emberd_proto::Failure;
 use emberd_proto::link::{self, FromAgent, Link, SandboxId, Side, ToAgent};
 
 use crate::container::Container;
-use crate::sandbox::{Factory, Sandbox};
-use crate::{run, template, verify};
+use crate::factory::Factory;
+use crate::files::transfer;
+use crate::input::Input;
+use crate::sandbox::{Sandbox, lock};
+use crate::{run, session, template, verify};
 
 pub(crate) type Replies = link::Sender<FromAgent>;
 pub(crate) type Orders = link::Receiver<ToAgent>;
@@ -67,20 +70,29 @@ impl Server {
         replies: &Replies,
         orders: Orders,
     ) -> Result<Option<FromAgent>> {
-        Ok(match operation {
+        let (factory, input) = (&self.factory, Input::new(orders));
+        let report = match operation {
             ToAgent::Prepare { replacing } => {
-                Some(FromAgent::Spare(self.prepare(replacing).await?))
+                return Ok(Some(FromAgent::Spare(self.prepare(replacing).await?)));
             }
-            ToAgent::Run(id, job) => {
-                let outcome = run::run(&self.sandbox(id)?, job, replies, orders).await?;
-                Some(FromAgent::Finished(outcome))
+            ToAgent::Run(id, job) => run::run(&self.sandbox(id)?, job, replies, input).await?,
+            ToAgent::Cell { sandbox, code, budget } => {
+                session::cell(factory, &self.sandbox(sandbox)?, &code, budget, replies).await?
+            }
+            ToAgent::Files(id, operation) => {
+                transfer::perform(factory, &*self.sandbox(id)?, operation, replies, input).await?
             }
             ToAgent::Cancel(id) => {
                 self.sandbox(id)?.cancel.notify_one();
-                None
+                return Ok(None);
             }
-            ToAgent::Input(_) => bail!("input came before an operation"),
-        })
+            ToAgent::SetPaused(id, paused) => {
+                self.sandbox(id)?.set_paused(paused);
+                return Ok(None);
+            }
+            ToAgent::Input(_) | ToAgent::Commit => bail!("input came before an operation"),
+        };
+        Ok(Some(FromAgent::Finished(report)))
     }
 
     async fn prepare(&self, replacing: Option<SandboxId>) -> Result<SandboxId> {
@@ -104,6 +116,6 @@ impl Server {
     }
 
     fn sandboxes(&self) -> MutexGuard<'_, Sandboxes> {
-        self.sandboxes.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.sandboxes)
     }
 }

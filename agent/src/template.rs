@@ -27,7 +27,8 @@ pub(crate) struct Loaded {
 }
 
 impl Loaded {
-    pub(crate) fn start(setup: &Setup, link: &UnixStream) -> Result<Self> {
+    /// Blocks until it has loaded, or the daemon has hung up on `link`.
+    pub(crate) fn start(setup: &Setup, link: Option<&UnixStream>) -> Result<Self> {
         let (socket, theirs) = message::packet_pair()?;
         let (output, output_end) = std::io::pipe()?;
         let child = Command::new(&setup.python)
@@ -54,13 +55,17 @@ impl Loaded {
 }
 
 /// Waits for the template's first message, and keeps what it prints from blocking it.
-fn await_answer(socket: &OwnedFd, mut output: PipeReader, link: &UnixStream) -> Result<Message> {
+fn await_answer(
+    socket: &OwnedFd,
+    mut output: PipeReader,
+    link: Option<&UnixStream>,
+) -> Result<Message> {
     let mut printed = Vec::new();
     loop {
         let mut ready = [
             PollFd::new(&output, PollFlags::IN),
             PollFd::new(socket, PollFlags::IN),
-            PollFd::new(link, PollFlags::RDHUP),
+            PollFd::from_borrowed_fd(link.map_or(socket.as_fd(), AsFd::as_fd), PollFlags::RDHUP),
         ];
         poll(&mut ready, None)?;
         let [has_output, has_answer, hung_up] = ready.map(|it| !it.revents().is_empty());
@@ -68,7 +73,7 @@ fn await_answer(socket: &OwnedFd, mut output: PipeReader, link: &UnixStream) -> 
         let count = if has_output { output.read(&mut chunk)? } else { 0 };
         printed.extend(&chunk[..count]);
         printed.drain(..printed.len().saturating_sub(KEPT_OUTPUT));
-        if hung_up {
+        if hung_up && link.is_some() {
             bail!("the daemon hung up");
         } else if has_answer && count == 0 {
             let packet = message::receive(socket.as_fd()).ok().with_context(|| {

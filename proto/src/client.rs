@@ -11,6 +11,7 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
 use crate::codec::{self, CHUNK, FrameError, FrameReader};
 use crate::handshake::{self, HandshakeError};
+use crate::session::{SessionReply, SessionRequest};
 use crate::socket::{ClientFrame, DaemonStatus, INPUT_WINDOW, ServerFrame, StopWhen};
 use crate::{Event, Failure, Outcome, Output, RunRequest, Script};
 
@@ -85,6 +86,28 @@ impl Client {
     ) -> Result<Outcome, ClientError> {
         match self.exchange(ClientFrame::Run(request), input, on_event, cancel).await? {
             ServerFrame::Finished(outcome) => Ok(outcome),
+            _ => Err(ClientError::Unexpected),
+        }
+    }
+
+    /// Does something with sessions. The other arguments are as for [`Self::run_streaming`].
+    pub async fn session(
+        &mut self,
+        request: SessionRequest,
+        input: impl AsyncRead + Unpin,
+        on_event: impl FnMut(Event) -> io::Result<()>,
+        cancel: impl Future<Output = ()>,
+    ) -> Result<SessionReply, ClientError> {
+        match self.exchange(ClientFrame::Session(request), input, on_event, cancel).await? {
+            ServerFrame::Session(reply) => Ok(reply),
+            _ => Err(ClientError::Unexpected),
+        }
+    }
+
+    /// A tether for new sessions: they end when this client is dropped, or its process dies.
+    pub async fn tether(&mut self) -> Result<u64, ClientError> {
+        match self.ask(ClientFrame::Tether).await? {
+            ServerFrame::Tether(tether) => Ok(tether),
             _ => Err(ClientError::Unexpected),
         }
     }

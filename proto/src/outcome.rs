@@ -116,6 +116,8 @@ pub enum Limit {
     ListedFiles,
     /// The share of the processors, in thousandths of one.
     Cpu,
+    /// Bytes of figures in a result.
+    Images,
 }
 
 /// A limit that was met, and its value.
@@ -200,6 +202,7 @@ impl Limit {
             Self::Files => "files",
             Self::ListedFiles => "listed_files",
             Self::Cpu => "cpu",
+            Self::Images => "images",
         }
     }
 }
@@ -225,6 +228,7 @@ impl fmt::Display for LimitHit {
             Limit::Output => write!(formatter, "the output limit of {size}"),
             Limit::Files => write!(formatter, "the disk limit of {value} files"),
             Limit::ListedFiles => write!(formatter, "the limit of {value} files in a result"),
+            Limit::Images => write!(formatter, "the limit of {size} of figures"),
             Limit::Cpu => write!(formatter, "the CPU limit of {thousandths}"),
         }?;
         formatter.write_str(" was reached")

@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use crate::codec::{Decode, Encode};
+use crate::session::{SessionReply, SessionRequest};
 use crate::{Event, Failure, Outcome, RunRequest};
 
 /// The bytes of input that a client may send with each request before it gets any credit.
@@ -25,6 +26,10 @@ pub enum ClientFrame {
     Status,
     /// Answered by [`ServerFrame::Done`]; the connection closes once the daemon has cleaned up.
     Stop(StopWhen),
+    /// Answered by events and credit, then by [`ServerFrame::Session`].
+    Session(SessionRequest),
+    /// Answered by [`ServerFrame::Tether`].
+    Tether,
 }
 
 /// The condition on which a daemon stops. Where it does not hold, the answer is a failure.
@@ -48,6 +53,9 @@ pub enum ServerFrame {
     Failed(Failure),
     Status(DaemonStatus),
     Done,
+    Session(SessionReply),
+    /// Sessions made with this tether end when this connection closes.
+    Tether(u64),
 }
 
 /// What a daemon is, and what it is doing.

@@ -11,7 +11,7 @@ import io
 import os
 import sys
 
-from . import native
+from . import figures, native
 from .interpreter import Interpreter
 from .messages import CONTROL, Control, text
 
@@ -45,6 +45,7 @@ class Ending:
             flush_stdio()
             was_interrupted = bool(raised) and type(raised[0]) is KeyboardInterrupt
             code = self._exit_code(raised.pop()) if raised else 0
+            figures.show_open_figures()
             code = self._shut_down(code, was_interrupted)
             if was_interrupted:
                 _signal.signal(_signal.SIGINT, _signal.SIG_DFL)

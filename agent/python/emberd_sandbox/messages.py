@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
+import _thread
 import os
 
 # High enough that the user's first file is descriptor 3, as in any other program.
 CONTROL = 200
+# A socket takes this much in one piece or not at all.
+_ALWAYS_WHOLE = 2048
 
 
 def encode(*fields: bytes) -> bytes:
@@ -37,6 +41,7 @@ class Control:
         self._read, self._write = os.read, os.write
         self._fstat, self._getpid = os.fstat, os.getpid
         self._identity = self._identify()
+        self._sending = _thread.RLock()
 
     def _identify(self) -> tuple[int, int, int] | None:
         try:
@@ -60,6 +65,18 @@ class Control:
         if self._identify() != self._identity:
             return False
         message = encode(*fields)
-        while message:
-            message = message[self._write(CONTROL, message) :]
+        with self._sending:
+            if len(message) < _ALWAYS_WHOLE:
+                self._write(CONTROL, message)
+            else:
+                self._send_uninterrupted(message)
         return True
+
+    def _send_uninterrupted(self, message: bytes) -> None:
+        """A signal's handler could otherwise raise with half of the message sent."""
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        try:
+            while message:
+                message = message[self._write(CONTROL, message) :]
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)

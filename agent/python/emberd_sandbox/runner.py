@@ -7,10 +7,11 @@ import os
 import sys
 import time
 
-from . import ending, frameless, stdio
+from . import ending, figures, frameless, stdio
 from .confine import WORKDIR
 from .interpreter import Interpreter
 from .messages import CONTROL, Control, decode, encode
+from .notebook import Notebook
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -60,7 +61,10 @@ def await_job(interpreter: Interpreter) -> object:
     sys.modules["__main__"] = _new_main()
     _put_script_on_path(interpreter)
     control.send(b"ready")
-    _, code, packed_args, packed_env, packed_paths = control.receive()
+    order = control.receive()
+    if order[0] == b"cell":
+        Notebook(control).serve(order)
+    _, code, packed_args, packed_env, packed_paths = order
     args = _strings(packed_args)
     env = dict(entry.split("=", 1) for entry in _strings(packed_env))
     if not interpreter.can_honour(env, _strings(packed_paths)):
@@ -76,6 +80,7 @@ def resume(interpreter: Interpreter) -> object:
     """Takes over a run in a new interpreter, from a fork that could not honour it."""
     os.set_inheritable(CONTROL, False)
     stdio.install()
+    figures.install()
     sys.modules["__main__"] = _new_main()
     _put_script_on_path(interpreter)
     with open(_SCRIPT, "rb") as script:
@@ -87,6 +92,7 @@ def _launch(interpreter: Interpreter, control: Control, code: bytes, args: list[
     sys.argv[:] = [_SCRIPT, *args]
     if sys.version_info >= (3, 10):
         sys.orig_argv[1:] = sys.argv
+    figures.begin(control)
     finish = ending.Ending(interpreter, control).finish
     is_plain_text = _is_plain_text(code)
     try:

@@ -11,6 +11,13 @@ _BUFFER = _signal.SIGURG
 _FLUSH = _signal.SIGWINCH
 
 
+def end_flood() -> None:
+    """Goes back to line buffering without being told to."""
+    flush = _signal.getsignal(_FLUSH)
+    if getattr(flush, "__module__", None) == __name__ and not getattr(sys.__stdout__, "line_buffering", True):
+        flush(_FLUSH, None)
+
+
 def install() -> None:
     stdout, stderr = sys.stdout, sys.stderr
     assert isinstance(stdout, io.TextIOWrapper)

@@ -10,7 +10,7 @@ import gc
 import os
 import sys
 
-from . import confine, messages, native, randomness, runner, stdio
+from . import confine, figures, messages, native, randomness, runner, stdio
 from .interpreter import Interpreter
 
 _MAX_PACKET = 1 << 16
@@ -47,7 +47,9 @@ def serve(interpreter: Interpreter) -> None:
 
 
 def _load(interpreter: Interpreter, preload: list[str]) -> None:
-    interpreter.preload(preload)
+    figures.install()
+    # Sessions keep their cells' source there.
+    interpreter.preload(["linecache", *preload])
     sys.stdout.flush()
     sys.stderr.flush()
     _redirect_to_null(1)

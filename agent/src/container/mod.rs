@@ -29,7 +29,7 @@ pub(crate) struct Container {
 impl Container {
     pub(crate) fn start(setup: Setup, link: &UnixStream) -> Result<Self, Failure> {
         let (cgroup, builder) = confine(&setup, link).map_err(Failure::unavailable)?;
-        let template = Loaded::start(&setup, link).map_err(Failure::invalid)?;
+        let template = Loaded::start(&setup, Some(link)).map_err(Failure::invalid)?;
         privileges::keep_only(CapabilitySet::empty()).map_err(Failure::unavailable)?;
         let baseline_bytes = cgroup.as_ref().map_or(Ok(0), Cgroup::memory);
         let greeting = Greeting {

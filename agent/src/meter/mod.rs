@@ -12,7 +12,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use emberd_proto::link::{Budget, ContainerLimits, Setup, paths};
 use emberd_proto::units::{KIB, MIB};
 use emberd_proto::{Limit, LimitHit, Usage};
@@ -30,8 +30,6 @@ const LONGEST_INTERVAL: Duration = Duration::from_millis(25);
 /// How far a sandbox may run ahead of its share before the watchdog stops it. `/proc` counts CPU
 /// time in steps of 10 ms.
 const CPU_SLACK: Duration = Duration::from_millis(40);
-/// A spare that seems to use more than this has inherited memory from an earlier sandbox.
-const LARGEST_SPARE: u64 = 48 * MIB;
 
 enum Source {
     Cgroup { cgroup: Arc<Cgroup>, baseline_bytes: u64, start: Counters },
@@ -44,8 +42,8 @@ pub(crate) struct Meter {
     scratch: Vec<OwnedFd>,
     runner_status: File,
     /// What the runner had resident as a spare, and how much of that was its own.
-    spare: Resident,
-    spare_bytes: u64,
+    spare: Option<Resident>,
+    pub(crate) spare_bytes: u64,
     /// Whether nothing but this meter holds the sandbox to its share of the processors.
     throttles: bool,
     tally: Tally,
@@ -124,7 +122,6 @@ impl Meter {
         };
         let (source, spare_bytes) = if let Some((cgroup, baseline_bytes)) = cgroup {
             let spare_bytes = cgroup.memory()?.saturating_sub(baseline_bytes);
-            ensure!(spare_bytes < LARGEST_SPARE + baseline_bytes, "an earlier sandbox left memory");
             let start = cgroup.counters()?;
             (Source::Cgroup { cgroup, baseline_bytes, start }, spare_bytes)
         } else {
@@ -137,7 +134,7 @@ impl Meter {
             limits: setup.limits,
             scratch: paths::SCRATCH.into_iter().map(open).collect::<Result<_, _>>()?,
             runner_status: File::open(format!("/proc/{}/status", runner.as_raw_pid()))?,
-            spare: Resident::parse(status).unwrap_or(Resident { peak: 0, files: 0 }),
+            spare: Resident::parse(status),
             spare_bytes,
             throttles: setup.wall.is_some() && !setup.has_cgroup,
             tally: Tally::new(spare_bytes),
@@ -147,6 +144,19 @@ impl Meter {
     /// Starts the clock.
     pub(crate) fn start(&mut self) {
         self.tally = Tally::new(self.spare_bytes);
+    }
+
+    /// Starts the clock and the counters anew, in a sandbox that has been running.
+    pub(crate) fn start_again(&mut self) -> Result<()> {
+        match &mut self.source {
+            Source::Cgroup { cgroup, start, .. } => *start = cgroup.counters()?,
+            Source::Processes(processes) => processes.start_again(),
+        }
+        // The high-water mark may be an earlier cell's.
+        self.spare = None;
+        let Tally { memory, cpu_debt, stopped, .. } = self.tally;
+        self.tally = Tally { cpu_debt, stopped, ..Tally::new(memory) };
+        Ok(())
     }
 
     pub(crate) fn elapsed(&self) -> Duration {
@@ -254,11 +264,12 @@ impl Meter {
             self.note(Limit::Cpu);
         }
         // The runner's own high-water mark catches a peak that fell between two samples.
-        let now = reread(&self.runner_status).ok().and_then(|status| Resident::parse(&status));
-        let growth = now.map_or(0, |now| {
-            (now.peak + self.spare.files).saturating_sub(self.spare.peak + now.files)
+        let growth = self.spare.and_then(|spare| {
+            let now = Resident::parse(&reread(&self.runner_status).ok()?)?;
+            (now.peak + spare.files).checked_sub(spare.peak + now.files)
         });
-        let peak_memory_bytes = self.tally.peak_memory.max(self.spare_bytes + growth);
+        let peak_memory_bytes =
+            self.tally.peak_memory.max(growth.map_or(0, |it| self.spare_bytes + it));
         let usage = Usage { queue: Duration::ZERO, wall, cpu: self.tally.cpu, peak_memory_bytes };
         (usage, std::mem::take(&mut self.tally.hit))
     }

@@ -24,6 +24,7 @@ pub(super) struct Processes {
     /// Each misses some kind of process, so the larger counts.
     observed_ticks: u64,
     claimed_ticks: u64,
+    earlier_ticks: u64,
 }
 
 fn run_time(schedstat: &File) -> Option<Duration> {
@@ -52,6 +53,7 @@ impl Processes {
             seen: HashMap::new(),
             observed_ticks: 0,
             claimed_ticks: 0,
+            earlier_ticks: 0,
         }
     }
 
@@ -112,8 +114,15 @@ impl Processes {
         (own + scratch_bytes.max(shared * KIB), tasks)
     }
 
+    pub(super) fn start_again(&mut self) {
+        self.earlier_ticks = self.observed_ticks.max(self.claimed_ticks);
+        if let Some((file, start)) = &mut self.runner_clock {
+            *start = run_time(file).unwrap_or(*start);
+        }
+    }
+
     pub(super) fn cpu(&self) -> Duration {
-        let ticks = self.observed_ticks.max(self.claimed_ticks);
+        let ticks = self.observed_ticks.max(self.claimed_ticks) - self.earlier_ticks;
         let all = Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second());
         let runner = self.runner_clock.as_ref();
         all.max(runner.and_then(|(file, start)| run_time(file)?.checked_sub(*start)).unwrap_or(all))

@@ -27,6 +27,7 @@ pub struct Container {
     walls: Box<dyn Walls>,
     link: Link<ToAgent, FromAgent>,
     greeting: Greeting,
+    has_freezer: bool,
     usual_memory: u64,
     /// What the walls allow at present.
     wall_memory: AtomicU64,
@@ -52,6 +53,7 @@ impl Container {
             walls,
             link,
             greeting,
+            has_freezer: setup.has_cgroup,
             usual_memory: blueprint.memory_bytes,
             wall_memory: wall_memory.into(),
             sandbox: 0.into(),
@@ -111,6 +113,14 @@ impl Container {
 
     pub async fn set_paused(&self, paused: bool) -> Result<(), Failure> {
         self.walls.set_paused(paused).await.map_err(Failure::internal)
+    }
+
+    /// Pauses or resumes a container whose sandbox has user code in it.
+    pub async fn set_session_paused(&self, paused: bool) -> Result<(), Failure> {
+        if self.has_freezer {
+            return self.set_paused(paused).await;
+        }
+        self.begin(ToAgent::SetPaused(self.sandbox(), paused)).await.map(drop)
     }
 
     /// Completes when the agent is gone.

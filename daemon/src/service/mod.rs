@@ -3,10 +3,13 @@
 mod activity;
 mod cap;
 mod folders;
+mod install;
 mod job;
 mod pools;
 mod relay;
 mod run;
+mod seats;
+mod sessions;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,11 +17,14 @@ use std::time::Duration;
 use emberd_proto::socket::PoolStatus;
 use emberd_proto::{Event, Failure};
 use futures_util::stream::BoxStream;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use self::activity::Activity;
 use self::pools::Pools;
+use self::seats::Seats;
+use self::sessions::Sessions;
+pub use self::sessions::Tether;
 use crate::config::Settings;
 use crate::pool::Owner;
 use crate::runtime;
@@ -26,8 +32,8 @@ use crate::runtime;
 pub struct Service {
     settings: Settings,
     pools: Pools,
-    /// One for each sandbox that may be live, whatever its profile.
-    seats: Semaphore,
+    seats: Seats,
+    sessions: Sessions,
     activity: Activity,
 }
 
@@ -69,25 +75,36 @@ impl Service {
         folders::vet(&mut settings)?;
         let runtime = runtime::open(&settings).await?;
         let pools = Pools::start(runtime, &settings).await?;
-        let seats = Semaphore::new(settings.max_sandboxes);
-        let service = Self { settings, pools, seats, activity: Activity::default() };
+        let seats = Seats::new(settings.max_sandboxes, settings.pool.queue);
+        let service = Self {
+            settings,
+            pools,
+            seats,
+            sessions: Sessions::default(),
+            activity: Activity::default(),
+        };
         let ServiceStatus { runtime, reuse, limits, python_version: python, .. } = service.status();
         tracing::info!(runtime, reuse, limits, python, "sandboxes are ready");
         Ok(Arc::new(service))
     }
 
     pub fn status(&self) -> ServiceStatus {
-        self.pools.status()
+        let mut status = self.pools.status();
+        for pool in &mut status.pools {
+            pool.queued += self.seats.waiting(&pool.profile);
+        }
+        status
     }
 
     /// How long the service has had no work, or `None` while it has some.
     pub fn idle_for(&self) -> Option<Duration> {
-        self.activity.idle_for()
+        self.activity.idle_for().filter(|_| self.sessions.is_empty())
     }
 
     /// Refuses new work, lets what is running finish for a while, and destroys every container.
     pub async fn shutdown(&self) {
         self.activity.drain().await;
+        self.sessions.end_all();
         self.pools.shutdown().await;
     }
 }

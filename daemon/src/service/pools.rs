@@ -44,7 +44,8 @@ impl Pools {
         };
         let shape = Shape {
             settings: settings.pool,
-            max: settings.max_sandboxes,
+            // Seats admit one sandbox past the limit where the other kind holds them all.
+            max: settings.max_sandboxes + 1,
             recycles,
             parallel_starts: std::thread::available_parallelism().map_or(1, NonZero::get),
         };

@@ -4,7 +4,7 @@ use std::future::pending;
 use std::time::Duration;
 
 use emberd_proto::codec::CHUNK;
-use emberd_proto::link::{self, Budget, FromAgent, MAX_LISTED_FILES, ToAgent};
+use emberd_proto::link::{self, Budget, FromAgent, MAX_LISTED_FILES, Report, ToAgent};
 use emberd_proto::{Event, Failure, FailureKind, Limit, LimitHit, Outcome, Status, check_path};
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
@@ -20,7 +20,7 @@ use crate::runtime::Container;
 /// How long past its time limit an agent may take to say so, before the daemon stops believing it.
 const GRACE: Duration = Duration::from_secs(5);
 /// How long a client may pause while it sends files, and an agent take to return them.
-const TRANSFER_TIME: Duration = Duration::from_mins(1);
+pub(super) const TRANSFER_TIME: Duration = Duration::from_mins(1);
 
 /// What an operation may do.
 pub(super) struct Terms {
@@ -33,7 +33,7 @@ pub(super) struct Terms {
 
 /// How an operation ended.
 pub(super) struct Relayed {
-    pub(super) answer: Result<Outcome, Failure>,
+    pub(super) answer: Result<Report, Failure>,
     /// Whether the container behaved, and so may be used again.
     pub(super) is_sound: bool,
 }
@@ -46,6 +46,7 @@ pub(super) async fn relay(
     evicted: &CancellationToken,
 ) -> Relayed {
     let Exchange { input, events, cancel } = exchange;
+    let runs_code = !matches!(operation, ToAgent::Files(..));
     let (sender, receiver) = match container.begin(operation).await {
         Ok(channel) => channel,
         Err(failure) => return Relayed { answer: Err(failure), is_sound: false },
@@ -59,8 +60,10 @@ pub(super) async fn relay(
             () = events.closed() => (),
         }
         cancel.cancel();
-        // An agent that is gone is noticed by the other half.
-        let _ = container.begin(ToAgent::Cancel(container.sandbox())).await;
+        if runs_code {
+            // An agent that is gone is noticed by the other half.
+            let _ = container.begin(ToAgent::Cancel(container.sandbox())).await;
+        }
         pending::<()>().await;
     };
     let mut delivery = Delivery::new(terms, &events);
@@ -70,22 +73,21 @@ pub(super) async fn relay(
         ending = delivery.receive(receiver) => ending,
     };
     let (answer, is_sound) = match ending {
-        Ending::Finished(outcome) => {
-            let is_sound = outcome.status != Status::MemoryLimit;
-            (Ok(outcome), is_sound)
+        Ending::Finished(report) => (Ok(report), true),
+        Ending::Refused(_) if cancel.is_cancelled() => {
+            (Ok(Outcome::new(Status::Cancelled).into()), true)
         }
-        Ending::Refused(_) if cancel.is_cancelled() => (Ok(Outcome::new(Status::Cancelled)), true),
         Ending::Refused(failure) => (Err(failure), true),
-        Ending::Overdue => (Ok(terms.budget.overrun(Limit::Time)), false),
+        Ending::Overdue => (Ok(terms.budget.overrun(Limit::Time).into()), false),
         Ending::Broken(_) if container.ran_out_of_memory().await => {
-            (Ok(terms.budget.overrun(Limit::Memory)), false)
+            (Ok(terms.budget.overrun(Limit::Memory).into()), false)
         }
         Ending::Broken(why) => {
             (Err(Failure::internal(format!("the sandbox failed: {why}"))), false)
         }
     };
     let answer = match answer {
-        Ok(outcome) => Ok(delivery.finish(outcome).await),
+        Ok(report) => Ok(Report { outcome: delivery.finish(report.outcome).await, ..report }),
         failed => failed,
     };
     Relayed { answer, is_sound }
@@ -112,11 +114,11 @@ async fn feed(
         }
     }
     drop(sender);
-    pending().await
+    pending::<()>().await;
 }
 
 enum Ending {
-    Finished(Outcome),
+    Finished(Report),
     /// The agent found the request wrong, and ran nothing.
     Refused(Failure),
     Overdue,
@@ -166,12 +168,14 @@ impl<'a> Delivery<'a> {
                     Ok(event) => self.send(event).await,
                     Err(why) => return Ending::Broken(format!("its agent sent {why}")),
                 },
-                Ok(FromAgent::Finished(outcome)) if self.file_left == 0 => {
-                    return Ending::Finished(outcome);
+                Ok(FromAgent::Finished(report)) if self.file_left == 0 => {
+                    return Ending::Finished(report);
                 }
                 Ok(FromAgent::Failed(failure)) => {
                     return match failure.kind {
-                        FailureKind::Invalid | FailureKind::TooLarge => Ending::Refused(failure),
+                        FailureKind::Invalid | FailureKind::TooLarge | FailureKind::NotFound => {
+                            Ending::Refused(failure)
+                        }
                         _ => Ending::Broken(failure.message),
                     };
                 }

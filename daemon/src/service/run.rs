@@ -18,7 +18,7 @@ impl Service {
     ) -> Result<Outcome, Failure> {
         let request_id = uuid::Uuid::new_v4().simple().to_string();
         let answer = self.perform(caller, request, exchange).await;
-        record(&request_id, &answer);
+        record(&request_id, answer.as_ref());
         answer.map(|outcome| Outcome { request_id, ..outcome })
     }
 
@@ -39,9 +39,8 @@ impl Service {
         let queued = Instant::now();
         let pool = self.pools.get(profile);
         let admitted = async {
-            let lease = pool.acquire(caller.owner.clone()).await?;
-            let seat = self.seats.acquire().await.map_err(|_| activity::stopping())?;
-            Ok::<_, Failure>((lease, seat))
+            let seat = self.seats.for_run(&profile.name).await?;
+            Ok::<_, Failure>((pool.acquire(caller.owner.clone()).await?, seat))
         };
         let (container, _seat) = tokio::select! {
             biased;
@@ -55,16 +54,17 @@ impl Service {
         let operation = ToAgent::Run(container.sandbox(), job);
         let Relayed { answer, is_sound } =
             relay(&container, operation, &terms, exchange, &self.activity.evicted).await;
-        if is_sound {
+        let ran_out = matches!(&answer, Ok(report) if report.outcome.status == Status::MemoryLimit);
+        if is_sound && !ran_out {
             container.release();
         }
-        let mut outcome = answer?;
+        let mut outcome = answer?.outcome;
         outcome.usage.queue = queue;
         Ok(outcome)
     }
 }
 
-fn record(request_id: &str, answer: &Result<Outcome, Failure>) {
+pub(super) fn record(request_id: &str, answer: Result<&Outcome, &Failure>) {
     match answer {
         Ok(Outcome { status, usage, .. }) => {
             metrics::counter!("emberd_runs_total", "status" => status.name()).increment(1);

@@ -126,7 +126,7 @@ impl ContainerLimits {
 /// Names a sandbox within its container.
 pub type SandboxId = u64;
 
-/// From the daemon. Each channel starts with an operation; only [`ToAgent::Input`] follows one.
+/// From the daemon. Each channel starts with an operation; only its input follows.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub enum ToAgent {
     /// Makes a confined sandbox, after checking that nothing is left of the one it replaces.
@@ -134,10 +134,36 @@ pub enum ToAgent {
     Prepare { replacing: Option<SandboxId> },
     /// Answered by events, then [`FromAgent::Finished`].
     Run(SandboxId, Job),
+    /// Runs code in the sandbox's interpreter, which is kept. Answered as a run is.
+    Cell { sandbox: SandboxId, code: String, budget: Budget },
+    /// Answered by file events, then [`FromAgent::Finished`].
+    Files(SandboxId, FileOperation),
+    /// Stops or continues the sandbox's processes, where there is no freezer. Not answered.
+    SetPaused(SandboxId, bool),
     /// Ends what the sandbox is running as `cancelled`. Not answered.
     Cancel(SandboxId),
     /// Part of an operation's input, which ends when the daemon closes its half of the channel.
     Input(Vec<u8>),
+    /// Says that the input of a [`FileOperation::Write`] was whole.
+    Commit,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub enum FileOperation {
+    /// Files count toward the session's `memory_bytes`.
+    Write {
+        path: Vec<u8>,
+        memory_bytes: u64,
+    },
+    Read {
+        path: Vec<u8>,
+    },
+    List {
+        folder: Option<Vec<u8>>,
+    },
+    Delete {
+        path: Vec<u8>,
+    },
 }
 
 /// A run, with every default filled in.
@@ -181,11 +207,27 @@ pub enum FromAgent {
     /// The files are in place and the clock is running. Sent only for a job that has files.
     Started,
     Event(Event),
-    Finished(Outcome),
+    Finished(Report),
     /// Can stand in for any last message.
     Failed(Failure),
     /// What a program sent to the proxy, on a channel that the agent opened for its connection.
     Outbound(Vec<u8>),
+}
+
+/// How an operation ended.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub struct Report {
+    pub outcome: Outcome,
+    /// A cell's last expression.
+    pub value: Option<String>,
+    /// Whether a cell's interpreter lives on.
+    pub kept: bool,
+}
+
+impl From<Outcome> for Report {
+    fn from(outcome: Outcome) -> Self {
+        Self { outcome, value: None, kept: false }
+    }
 }
 
 /// The agent's answer to [`Setup`]. A guard that cannot be had is `Unavailable`, and an

@@ -251,7 +251,7 @@ impl Shared {
             }
             Header::End(id) => drop(table.inboxes.remove(&id)),
             Header::Stop(id) => {
-                table.outboxes.get(&id).into_iter().for_each(|outbox| outbox.stop())
+                table.outboxes.get(&id).into_iter().for_each(|outbox| outbox.stop());
             }
         }
         Ok(None)

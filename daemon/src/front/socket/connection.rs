@@ -8,13 +8,14 @@ use super::access::Role;
 use super::relay::relay;
 use super::server::Daemon;
 use super::wire::{Hangup, Wire};
-use crate::service::Caller;
+use crate::service::{Caller, Tether};
 
 /// Answers a client until it leaves. Returns the connection of one that has stopped the daemon,
 /// since it takes the close to mean that the daemon is gone.
 pub(super) async fn attend(daemon: &Daemon, stream: UnixStream, role: Role) -> Option<Wire> {
     let wire = Wire::open(stream).await?;
-    let mut connection = Connection { daemon, wire, role, caller: Caller::local(), stopper: false };
+    let mut connection =
+        Connection { daemon, wire, role, caller: Caller::local(), tether: None, stopper: false };
     while !connection.stopper {
         if let Err(hangup) = connection.serve_request().await {
             connection.wire.close(hangup).await;
@@ -29,6 +30,7 @@ struct Connection<'a> {
     wire: Wire,
     role: Role,
     caller: Caller,
+    tether: Option<Tether>,
     stopper: bool,
 }
 
@@ -55,6 +57,14 @@ impl Connection<'_> {
             ClientFrame::Run(request) => {
                 let run = |exchange| service.run(caller, request, exchange);
                 relay(&mut self.wire, run).await?.map(ServerFrame::Finished)
+            }
+            ClientFrame::Session(request) => {
+                let work = |exchange| service.session(caller, request, exchange);
+                relay(&mut self.wire, work).await?.map(ServerFrame::Session)
+            }
+            ClientFrame::Tether => {
+                let tether = self.tether.get_or_insert_with(|| service.tether(caller));
+                Ok(ServerFrame::Tether(tether.id()))
             }
             ClientFrame::Status => Ok(ServerFrame::Status(self.daemon.status())),
             ClientFrame::Stop(_) if self.role != Role::Owner => {

@@ -147,8 +147,8 @@ impl Cgroup {
         let removed = eventually(|| {
             self.kill_members();
             let results = self.folders().iter().map(fs::remove_dir);
-            let errors = results.filter_map(Result::err);
-            last_error = errors.filter(|error| error.kind() != io::ErrorKind::NotFound).last();
+            let errors: Vec<_> = results.filter_map(Result::err).collect();
+            last_error = errors.into_iter().find(|error| error.kind() != io::ErrorKind::NotFound);
             last_error.is_none()
         });
         ensure!(removed.await, "cannot remove {}: {last_error:?}", self.folders()[0].display());

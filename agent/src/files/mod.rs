@@ -3,15 +3,18 @@
 //! The sandbox controls everything below it, so each path is opened one part at a time, no link is
 //! followed, and only regular files are read.
 
+pub(crate) mod transfer;
+
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::Result;
 use emberd_proto::codec::CHUNK;
 use emberd_proto::link::{FromAgent, LinkError, MAX_LISTED_FILES, paths};
-use emberd_proto::{Event, check_path};
+use emberd_proto::{Event, Limit, LimitHit, check_path};
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, Stat, Timespec, Timestamps};
 use rustix::io::Errno;
 
@@ -23,7 +26,16 @@ const MAX_DEPTH: usize = 64;
 const SAFELY: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::CLOEXEC);
 const FOLDER: OFlags = SAFELY.union(OFlags::DIRECTORY);
 
-pub(crate) struct Workdir(OwnedFd);
+/// The names of uploads in progress start with this, and are not listed.
+const DRAFT_PREFIX: &str = ".emberd-upload-";
+
+pub(crate) struct Workdir {
+    folder: OwnedFd,
+    drafts: AtomicU64,
+}
+
+/// Paths with their sizes, in order.
+pub(crate) type Listing = Vec<(Vec<u8>, u64)>;
 
 /// The regular files at one moment.
 #[derive(Default)]
@@ -50,56 +62,74 @@ fn is(stat: &Stat, kind: FileType) -> bool {
 
 impl Workdir {
     pub(crate) fn open(root: BorrowedFd) -> io::Result<Self> {
-        Ok(Self(fs::openat(root, &paths::WORKDIR[1..], FOLDER, Mode::empty())?))
+        let folder = fs::openat(root, &paths::WORKDIR[1..], FOLDER, Mode::empty())?;
+        Ok(Self { folder, drafts: 0.into() })
     }
 
-    /// Opens the regular file at `path`. With `OFlags::CREATE`, its folders are made too.
-    fn open_file(&self, path: &[u8], flags: OFlags) -> io::Result<File> {
+    /// The folder that holds `path`, made if `create` allows, and the name within it.
+    fn locate<'a>(&self, path: &'a [u8], create: bool) -> io::Result<(OwnedFd, &'a [u8])> {
         let parts = check_path(path).map_err(io::Error::other)?;
         let (name, parents) = parts.split_last().expect("a checked path has a name");
-        let mut folder: Option<OwnedFd> = None;
+        let mut folder = self.folder.try_clone()?;
         for &parent in parents {
-            let above = folder.as_ref().unwrap_or(&self.0);
-            if flags.contains(OFlags::CREATE) {
-                match fs::mkdirat(above, parent, 0o755.into()) {
+            if create {
+                match fs::mkdirat(&folder, parent, 0o755.into()) {
                     Err(Errno::EXIST) => {}
                     other => other?,
                 }
             }
-            folder = Some(fs::openat(above, parent, FOLDER, Mode::empty())?);
+            folder = fs::openat(folder, parent, FOLDER, Mode::empty())?;
         }
-        let mode = if flags.contains(OFlags::CREATE) { 0o644.into() } else { Mode::empty() };
-        let file = fs::openat(folder.as_ref().unwrap_or(&self.0), *name, flags | SAFELY, mode)?;
+        Ok((folder, name))
+    }
+
+    /// Opens the regular file at `path`. With `OFlags::CREATE`, its folders are made too.
+    fn open_file(&self, path: &[u8], flags: OFlags) -> io::Result<File> {
+        let create = flags.contains(OFlags::CREATE);
+        let (folder, name) = self.locate(path, create)?;
+        let mode = if create { 0o644.into() } else { Mode::empty() };
+        let file = fs::openat(folder, name, flags | SAFELY, mode)?;
         if !is(&fs::fstat(&file)?, FileType::RegularFile) {
             return Err(io::Error::other("it is not a regular file"));
         }
         Ok(file.into())
     }
 
-    pub(crate) fn create(&self, path: &str) -> io::Result<File> {
-        self.open_file(path.as_bytes(), OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)
+    pub(crate) fn create(&self, path: &[u8]) -> io::Result<File> {
+        self.open_file(path, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)
+    }
+
+    fn draft_name(&self) -> String {
+        format!("{DRAFT_PREFIX}{}", self.drafts.fetch_add(1, Relaxed))
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {
         let mut snapshot = Snapshot::default();
-        walk(self.0.as_fd(), b"", 0, &mut snapshot);
+        walk(self.folder.as_fd(), b"", 0, &mut snapshot);
         snapshot
     }
 
-    /// Sends each file that differs from `before`, with its contents while `data_budget` lasts:
-    /// sparse files and hard links can claim more than the disk holds. Returns whether all were listed.
-    pub(crate) async fn send_changes(
+    /// Brings `known` up to date, and returns what had changed.
+    pub(crate) fn advance(&self, known: &mut Snapshot) -> Listing {
+        let before = std::mem::replace(known, self.snapshot());
+        let changed = known.changes_since(&before);
+        for (path, _) in &changed {
+            // A file that cannot be opened keeps its plain stamp.
+            let _ = self.open_file(path, OFlags::RDONLY).and_then(|file| known.record(path, &file));
+        }
+        changed
+    }
+
+    /// Sends `files`, with their contents while `data_budget` lasts: sparse files and hard links can
+    /// claim more than the disk holds. Returns the limit that cut the list, if one did.
+    pub(crate) async fn send(
         &self,
-        before: &Snapshot,
+        files: Listing,
         mut data_budget: Option<u64>,
         replies: &Replies,
-    ) -> Result<bool, LinkError> {
-        let now = self.snapshot().0.into_iter();
-        let changed = now.filter(|(path, stamp)| before.0.get(path) != Some(stamp));
-        let mut changed: Vec<_> = changed.map(|(path, stamp)| (path, stamp.size)).collect();
-        changed.sort_unstable();
-        let all_listed = changed.len() <= MAX_LISTED_FILES;
-        for (path, size) in changed.into_iter().take(MAX_LISTED_FILES) {
+    ) -> Result<Option<LimitHit>, LinkError> {
+        let is_cut = files.len() > MAX_LISTED_FILES;
+        for (path, size) in files.into_iter().take(MAX_LISTED_FILES) {
             let left = data_budget.and_then(|budget| budget.checked_sub(size));
             let file = left.and_then(|_| self.open_file(&path, OFlags::RDONLY).ok());
             let has_data = file.is_some();
@@ -109,20 +139,28 @@ impl Workdir {
                 send_contents(file, size, replies).await?;
             }
         }
-        Ok(all_listed)
+        Ok(is_cut.then_some(LimitHit { limit: Limit::ListedFiles, value: MAX_LISTED_FILES as u64 }))
     }
 }
 
 impl Snapshot {
-    /// Records a file that the agent has just written, so that only later changes show.
-    pub(crate) fn record(&mut self, path: &str, file: &File) -> io::Result<()> {
+    pub(crate) fn changes_since(&self, before: &Self) -> Listing {
+        let changed = self.0.iter().filter(|&(path, stamp)| before.0.get(path) != Some(stamp));
+        let mut changed: Listing =
+            changed.map(|(path, stamp)| (path.clone(), stamp.size)).collect();
+        changed.sort_unstable();
+        changed
+    }
+
+    /// Records a file that has just been written, so that only later changes show.
+    pub(crate) fn record(&mut self, path: &[u8], file: &File) -> io::Result<()> {
         // The clock that stamps files moves in ticks, so a write within this one would not show.
         let mut stat = fs::fstat(file)?;
         stat.st_mtime_nsec ^= 1;
         let last_modification =
             Timespec { tv_sec: stat.st_mtime, tv_nsec: stat.st_mtime_nsec.cast_signed() };
         fs::futimens(file, &Timestamps { last_access: last_modification, last_modification })?;
-        let path = check_path(path.as_bytes()).map_err(io::Error::other)?.join(&b'/');
+        let path = check_path(path).map_err(io::Error::other)?.join(&b'/');
         self.0.insert(path, Stamp::of(&stat));
         Ok(())
     }
@@ -144,7 +182,9 @@ async fn send_contents(file: File, size: u64, replies: &Replies) -> Result<(), L
 fn walk(folder: BorrowedFd, prefix: &[u8], depth: usize, snapshot: &mut Snapshot) {
     for entry in Dir::read_from(folder).into_iter().flatten().map_while(Result::ok) {
         let name = entry.file_name();
-        if matches!(name.to_bytes(), b"." | b".." | b"__pycache__") {
+        if matches!(name.to_bytes(), b"." | b".." | b"__pycache__")
+            || name.to_bytes().starts_with(DRAFT_PREFIX.as_bytes())
+        {
             continue;
         }
         let path = [prefix, name.to_bytes()].concat();

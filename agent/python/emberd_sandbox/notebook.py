@@ -1,0 +1,160 @@
+"""A session: runs cell after cell in one interpreter, as a notebook's kernel does."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import builtins
+import os
+import sys
+
+from . import cells, ending, figures, native, stdio
+from .messages import Control, text
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import CodeType, TracebackType
+    from typing import Any, NoReturn
+
+_CO_COROUTINE = 0x80
+_MAX_VALUE = 1 << 20
+_OUR_FOLDER = os.path.dirname(__file__)
+
+
+def display(*things: object, **_options: object) -> None:
+    """Shows each object: a figure or a picture as an image, and anything else as text."""
+    for thing in things:
+        if not figures.show(thing):
+            print(_describe(thing))
+
+
+def _describe(thing: object) -> str:
+    pandas: Any = sys.modules.get("pandas")
+    # Left to itself pandas fits a frame to an 80-column terminal, by dropping columns.
+    if hasattr(pandas, "get_option") and pandas.get_option("display.max_columns") == 0:
+        pandas.set_option("display.max_columns", 40, "display.width", 200)
+    return repr(thing)
+
+
+def _ignore_interrupt(_number: int, _frame: object) -> None:
+    """Between cells, where it has come too late. Children would inherit SIG_IGN."""
+
+
+class Notebook:
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._compiler = cells.Compiler()
+        self._namespace = vars(sys.modules["__main__"])
+        self._sources: dict[str, Any] = __import__("linecache").cache
+        self._count = 0
+        self._loop: Any = None
+        self._on_interrupt = _signal.signal(_signal.SIGINT, _ignore_interrupt)
+        for name in ("__file__", "__cached__"):
+            self._namespace.pop(name, None)
+        self._namespace["__loader__"] = None
+        vars(builtins).update({"display": display, cells.MAGIC: cells.run_magic})
+        sys.argv[:] = [""]
+
+    def serve(self, order: list[bytes]) -> NoReturn:
+        while True:
+            answer = self._answer(order[1].decode())
+            # A child that the cell forked ends here, and so does a runner that cannot be heard.
+            if not self._control.send(b"exit", *answer):
+                os._exit(int(answer[0]))
+            order = self._control.receive()
+
+    def _answer(self, source: str) -> list[bytes]:
+        """Runs a cell, and returns its exit code and, if it has one, its value."""
+        figures.begin(self._control)
+        code, value = self._interruptibly(self._evaluate, source)
+        if "matplotlib._pylab_helpers" in sys.modules:
+            self._interruptibly(lambda _: figures.show_open_figures(), "", report=code == 0)
+        ending.flush_stdio()
+        native.flush_c_streams()
+        stdio.end_flood()
+        return [b"%d" % code] if value is None else [b"%d" % code, text(value, _MAX_VALUE)]
+
+    def _interruptibly(self, work: Any, source: str, report: bool = True) -> tuple[int, str | None]:
+        try:
+            try:
+                _signal.signal(_signal.SIGINT, self._on_interrupt)
+                return 0, work(source)
+            finally:
+                self._mute_interrupts()
+        except BaseException as error:
+            # The interrupt may have struck in the line above.
+            self._mute_interrupts()
+            code = _exit_code(error)
+            if code and report:
+                ending.report(self._control, error, _format(error))
+            return code, None
+
+    def _mute_interrupts(self) -> None:
+        previous = _signal.signal(_signal.SIGINT, _ignore_interrupt)
+        if previous is not _ignore_interrupt and previous is not None:
+            self._on_interrupt = previous
+
+    def _evaluate(self, source: str) -> str | None:
+        self._count += 1
+        name = f"<cell {self._count}>"
+        source = source.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        # With no time stamp the entry is never dropped, so tracebacks and `inspect` find it.
+        lines = [line + "\n" for line in source.split("\n")]
+        self._sources[name] = (len(source), None, lines, name)
+        body, last = self._compiler.compile(source, name)
+        if body:
+            self._run(body)
+        value = self._run(last) if last else None
+        if value is None:
+            return None
+        self._namespace["_"] = value
+        figures.show(value)
+        return _describe(value)
+
+    def _run(self, code: CodeType) -> object:
+        result = eval(code, self._namespace)
+        return self._await(result) if code.co_flags & _CO_COROUTINE else result
+
+    def _await(self, coroutine: Any) -> object:
+        """One loop serves every cell, so that tasks and connections carry over. It runs only while
+        a cell awaits, which leaves other cells free to call `asyncio.run`."""
+        import asyncio
+
+        if self._loop is None or self._loop.is_closed():
+            self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+        task = self._loop.create_task(coroutine)
+        try:
+            return self._loop.run_until_complete(task)
+        finally:
+            if not task.done():
+                # An interrupted cell must not carry on during a later one.
+                task.cancel()
+                self._loop.run_until_complete(asyncio.wait([task]))
+
+
+def _exit_code(error: BaseException) -> int:
+    if not isinstance(error, SystemExit):
+        return 1
+    if error.code is None:
+        return 0
+    return error.code & 0xFF if isinstance(error.code, int) else 1
+
+
+def _format(error: BaseException) -> str:
+    """The traceback from the user's first frame on, without emberd's own at its end."""
+    frames: list[TracebackType] = []
+    entry = error.__traceback__
+    while entry is not None:
+        filename = entry.tb_frame.f_code.co_filename
+        if filename.startswith("<cell ") or (frames and not filename.startswith(_OUR_FOLDER)):
+            frames.append(entry)
+        entry = entry.tb_next
+    for above, below in zip(frames, [*frames[1:], None]):
+        above.tb_next = below
+    first = frames[0] if frames else None
+    try:
+        import traceback
+
+        return "".join(traceback.format_exception(type(error), error.with_traceback(first), first))
+    except BaseException:
+        return type(error).__name__

@@ -1,0 +1,158 @@
+//! Makes sandboxes, and starts their runners.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use emberd_proto::link::Setup;
+use emberd_proto::units::MIB;
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{self, Pid, Resource, Rlimit};
+use tokio::net::unix::pipe;
+
+use crate::builder::Builder;
+use crate::container::Container;
+use crate::init::Init;
+use crate::meter::{Cgroup, Meter};
+use crate::proxy::{self, DaemonLink, Relay};
+use crate::sandbox::{Attendant, Control, Runner, Sandbox};
+use crate::template::{Loaded, Template};
+use crate::{landlock, verify};
+
+/// A spare that seems to use this much more than the template has inherited an earlier one's memory.
+const LARGEST_SPARE: u64 = 48 * MIB;
+
+pub(crate) struct Factory {
+    pub(crate) setup: Setup,
+    pub(crate) template: Arc<Template>,
+    builder: Option<Builder>,
+    cgroup: Option<Arc<Cgroup>>,
+    baseline_bytes: u64,
+    container_filters: Option<u64>,
+    link: DaemonLink,
+}
+
+impl Factory {
+    pub(crate) fn new(container: Container, link: DaemonLink) -> Result<Self> {
+        Ok(Self {
+            setup: container.setup,
+            template: Arc::new(Template::new(container.template)?),
+            builder: container.builder,
+            cgroup: container.cgroup.map(Arc::new),
+            baseline_bytes: container.greeting.baseline_bytes,
+            container_filters: verify::own_filter_count()?,
+            link,
+        })
+    }
+
+    /// A spare: a sandbox that is confined, checked, and waiting for code.
+    pub(crate) async fn make(&self) -> Result<Sandbox> {
+        let init = match &self.builder {
+            Some(builder) => Some(builder.build().await?),
+            None => None,
+        };
+        let root = root_of(init.as_ref())?;
+        let (runner, attendant) = self.start_runner(&self.template, init.as_ref(), &root).await?;
+        let is_clean = attendant.meter.spare_bytes < LARGEST_SPARE + self.baseline_bytes;
+        ensure!(is_clean, "an earlier sandbox left memory behind");
+        let relay = self.relay(init.as_ref())?;
+        Sandbox::new(init, root.as_fd(), runner, attendant, relay, self.setup.limits)
+    }
+
+    /// Gives a session whose interpreter has died a new one, beside the same files.
+    pub(crate) async fn revive(&self, sandbox: &Sandbox) -> Result<Attendant> {
+        // No process of the user's may see the new runner before it is confined.
+        sandbox.await_empty().await?;
+        let template = if sandbox.init.is_some() {
+            self.template.clone()
+        } else {
+            // Preloads are left out: they would read the user's files before confinement.
+            let setup = Setup { preload: Vec::new(), ..self.setup.clone() };
+            Arc::new(Template::new(Loaded::start(&setup, None)?)?)
+        };
+        let init = sandbox.init.as_ref();
+        let (runner, attendant) = self.start_runner(&template, init, &root_of(init)?).await?;
+        sandbox.replace_runner(runner);
+        Ok(attendant)
+    }
+
+    /// What the container's sandbox uses, where a cgroup can tell.
+    pub(crate) fn memory_in_use(&self) -> Result<u64> {
+        let used = self.cgroup.as_ref().map_or(Ok(0), |cgroup| cgroup.memory())?;
+        Ok(used.saturating_sub(self.baseline_bytes))
+    }
+
+    async fn start_runner(
+        &self,
+        template: &Arc<Template>,
+        init: Option<&Init>,
+        root: &OwnedFd,
+    ) -> Result<(Runner, Attendant)> {
+        let namespaces = init.map_or(&[][..], |init| &init.namespaces);
+        let ruleset = landlock::ruleset(root.as_fd(), &self.setup.writable)?;
+        let (their_stdin, stdin) = pipe_with(PipeFlags::CLOEXEC)?;
+        let (stdout, their_stdout) = pipe_with(PipeFlags::CLOEXEC)?;
+        let (stderr, their_stderr) = pipe_with(PipeFlags::CLOEXEC)?;
+        let (control, their_control) = UnixStream::pair()?;
+
+        let theirs = [their_stdin, their_stdout, their_stderr, their_control.into()];
+        let streams = theirs.each_ref().map(AsFd::as_fd);
+        let rules = ruleset.as_ref().map(AsFd::as_fd);
+        let pid = template.start_runner(streams, rules, namespaces).await?;
+        drop(theirs);
+        let runner = Runner::watch(template.clone(), pid);
+        self.restrict(pid).context("cannot set a sandbox's resource limits")?;
+
+        let mut control = Control::new(control)?;
+        control.next().await?.context("a runner died as it started")?.expect(b"ready")?;
+        let status = fs::read_to_string(format!("/proc/{}/status", pid.as_raw_pid()))?;
+        verify::confinement(pid, &status, self.container_filters, namespaces)?;
+
+        let cgroup = self.cgroup.clone().map(|cgroup| (cgroup, self.baseline_bytes));
+        let attendant = Attendant {
+            stdin: Some(pipe::Sender::from_owned_fd(stdin)?),
+            stdout: pipe::Receiver::from_owned_fd(stdout)?,
+            stderr: pipe::Receiver::from_owned_fd(stderr)?,
+            control,
+            meter: Meter::new(root.as_fd(), pid, &status, cgroup, &self.setup)?,
+            is_lost: false,
+        };
+        Ok((runner, attendant))
+    }
+
+    fn relay(&self, init: Option<&Init>) -> Result<Option<Relay>> {
+        let listener = match init {
+            Some(init) => init.proxy_listener.as_ref().map(OwnedFd::try_clone).transpose()?,
+            None => self.setup.has_proxy.then(proxy::listen).transpose()?,
+        };
+        listener.map(|listener| Relay::start(listener, self.link.clone())).transpose()
+    }
+
+    fn restrict(&self, runner: Pid) -> Result<()> {
+        let limit = |resource, soft: u64, hard: u64| {
+            let most = process::getrlimit(resource).maximum.unwrap_or(u64::MAX);
+            let limit = Rlimit { current: Some(soft.min(most)), maximum: Some(hard.min(most)) };
+            process::prlimit(Some(runner), resource, limit)
+        };
+        // One byte is the value that also keeps a crash from reaching the host's core-dump helper.
+        limit(Resource::Core, 1, 1)?;
+        limit(Resource::Nofile, 1024, 16384)?;
+        limit(Resource::Memlock, 64 << 10, 64 << 10)?;
+        limit(Resource::Sigpending, 1024, 1024)?;
+        limit(Resource::Nice, 0, 0)?;
+        limit(Resource::Rtprio, 0, 0)?;
+        if self.cgroup.is_none() && self.setup.nested {
+            // The kernel counts these within our own user namespace.
+            let processes = self.setup.limits.all_processes(true).into();
+            limit(Resource::Nproc, processes, processes)?;
+        }
+        // When the container runs out of memory, the kernel should pick the user's code.
+        Ok(fs::write(format!("/proc/{}/oom_score_adj", runner.as_raw_pid()), "1000")?)
+    }
+}
+
+fn root_of(init: Option<&Init>) -> std::io::Result<OwnedFd> {
+    init.map_or_else(|| File::open("/").map(Into::into), |init| init.root.try_clone())
+}

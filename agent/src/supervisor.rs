@@ -1,0 +1,270 @@
+//! Holds running code to its budget, passes on what it emits, and judges how it ended.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use emberd_proto::link::{Budget, FromAgent, MAX_IMAGE_BYTES, Report, image_cost};
+use emberd_proto::{ErrorInfo, Event, Exit, Image, Limit, LimitHit, Outcome, Status};
+use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::message::{self, Message};
+use crate::meter::{Meter, SHORTEST_INTERVAL};
+use crate::output;
+use crate::sandbox::{Attendant, Control, Sandbox};
+use crate::server::Replies;
+
+/// How long a runner that is out of time gets to flush a half-printed line.
+const LAST_WORDS: Duration = Duration::from_millis(20);
+/// How long a runner that has finished is left alone, so that its exit does not delay the answer.
+const REPRIEVE: Duration = Duration::from_millis(1);
+/// How long a cell has to give way after each interrupt, before it is killed. The first can come
+/// too early, or be caught.
+const PATIENCE: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(1)];
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Kind {
+    /// The sandbox ends with it.
+    Script,
+    /// The interpreter is kept if it can be.
+    Cell,
+}
+
+/// Why the code is over.
+#[derive(Clone, Copy)]
+enum Ending {
+    /// The runner says that it is done. User code can forge this, but it could end just as well.
+    Reported(u8),
+    Exited(Exit),
+    Overran(Limit),
+    Cancelled,
+    Garbled,
+}
+
+/// Sends the runner its `order`, and attends to it until the code is over. `meanwhile` runs beside it.
+pub(crate) async fn attend(
+    sandbox: &Arc<Sandbox>,
+    attendant: &mut Attendant,
+    (kind, order): (Kind, &[&[u8]]),
+    budget: Budget,
+    replies: &Replies,
+    meanwhile: impl Future<Output = ()>,
+) -> Result<Report> {
+    let Attendant { stdout, stderr, control, meter, .. } = attendant;
+    let (images, mut drawn) = mpsc::unbounded_channel();
+    let (end, ended) = watch::channel(false);
+    let verdict = async {
+        let heard = Heard { images, image_bytes: 0, exception: None, value: None };
+        let mut supervisor = Supervisor { sandbox, control, meter, budget, heard };
+        let ending = tokio::select! {
+            biased;
+            ending = supervisor.oversee(order) => ending,
+            () = async { meanwhile.await; replies.closed().await } => Ok(Ending::Cancelled),
+        };
+        let report = supervisor.conclude(kind, ending).await;
+        end.send_replace(true);
+        report
+    };
+    // Apart from the supervisor, which must keep time while the daemon is slow to read.
+    let pass_on_images = async {
+        while let Some(image) = drawn.recv().await {
+            replies.send(FromAgent::Event(Event::Image(image))).await?;
+        }
+        Ok(())
+    };
+    let (report, stdout, stderr, images) = tokio::join!(
+        biased;
+        verdict,
+        output::forward(stdout, Event::Stdout, sandbox, replies, ended.clone()),
+        output::forward(stderr, Event::Stderr, sandbox, replies, ended),
+        pass_on_images,
+    );
+    stdout.and(stderr).and(images)?;
+    report
+}
+
+struct Supervisor<'a> {
+    sandbox: &'a Arc<Sandbox>,
+    control: &'a mut Control,
+    meter: &'a mut Meter,
+    budget: Budget,
+    heard: Heard,
+}
+
+/// What the runner has said.
+struct Heard {
+    images: mpsc::UnboundedSender<Image>,
+    image_bytes: u64,
+    exception: Option<ErrorInfo>,
+    value: Option<String>,
+}
+
+impl Supervisor<'_> {
+    async fn oversee(&mut self, order: &[&[u8]]) -> Result<Ending> {
+        let deadline = Instant::now() + self.budget.timeout;
+        // A session's runner has met user code before, and may have stopped reading.
+        match tokio::time::timeout_at(deadline, self.control.send(order)).await {
+            Ok(sent) => sent.context("the runner died before it got the code")?,
+            Err(_) => return Ok(Ending::Garbled),
+        }
+        self.await_ending(deadline, self.budget).await
+    }
+
+    async fn await_ending(&mut self, deadline: Instant, budget: Budget) -> Result<Ending> {
+        let mut next_sample = Instant::now() + SHORTEST_INTERVAL;
+        let mut is_listening = true;
+        loop {
+            tokio::select! {
+                biased;
+                () = self.sandbox.cancel.notified() => return Ok(Ending::Cancelled),
+                () = sleep_until(next_sample.min(deadline)) => {
+                    let overrun = patrol(self.sandbox, self.meter, &budget)?;
+                    if let Some(limit) = overrun.or((Instant::now() >= deadline).then_some(Limit::Time)) {
+                        return Ok(Ending::Overran(limit));
+                    }
+                    next_sample = Instant::now() + self.meter.interval(&budget);
+                }
+                message = self.control.next(), if is_listening => match message {
+                    Ok(Some(message)) => {
+                        if let Some(ending) = self.hear(&message).unwrap_or(Some(Ending::Garbled)) {
+                            return Ok(ending);
+                        }
+                    }
+                    Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                        return Ok(Ending::Garbled);
+                    }
+                    // A program may close every descriptor, or become another program.
+                    Ok(None) | Err(_) => is_listening = false,
+                },
+                exit = self.sandbox.exited() => return Ok(Ending::Exited(exit?)),
+            }
+        }
+    }
+
+    fn hear(&mut self, message: &Message) -> Result<Option<Ending>> {
+        match message.fields()[..] {
+            [b"exit", code] => return Ok(Some(Ending::Reported(message::number(code)?))),
+            [b"exit", code, value] => {
+                self.heard.value = Some(message::text(value));
+                return Ok(Some(Ending::Reported(message::number(code)?)));
+            }
+            [b"exception", name, text, errno, traceback] if self.heard.exception.is_none() => {
+                let mut exception = ErrorInfo::new(message::text(name), message::text(text));
+                exception.traceback = message::text(traceback).lines().map(Into::into).collect();
+                self.heard.exception = Some(exception);
+                // What caused it is still there to be seen.
+                self.meter.sample(&self.budget)?;
+                self.meter.note_errno(message::number(errno)?);
+            }
+            [b"image", format @ (b"png" | b"jpeg" | b"svg"), data] => {
+                let image = Image { format: message::text(format), data: data.to_vec() };
+                self.heard.image_bytes += image_cost(&image);
+                if self.heard.image_bytes <= MAX_IMAGE_BYTES {
+                    self.heard.images.send(image)?;
+                }
+            }
+            _ => bail!("the message is unknown"),
+        }
+        Ok(None)
+    }
+
+    /// Interrupts a cell as Ctrl-C would, and returns whether it gave way.
+    async fn interrupt(&mut self) -> bool {
+        let budget = Budget { cpu_timeout: None, ..self.budget };
+        for patience in PATIENCE {
+            self.sandbox.interrupt();
+            match self.await_ending(Instant::now() + patience, budget).await {
+                Ok(Ending::Reported(_)) => return true,
+                Ok(Ending::Overran(Limit::Time) | Ending::Cancelled) => {}
+                _ => break,
+            }
+        }
+        false
+    }
+
+    async fn conclude(mut self, kind: Kind, ending: Result<Ending>) -> Result<Report> {
+        let is_cut_short =
+            matches!(ending, Ok(Ending::Overran(Limit::Time | Limit::CpuTime) | Ending::Cancelled));
+        let is_waiting = matches!(ending, Ok(Ending::Reported(_)))
+            || (is_cut_short && kind == Kind::Cell && self.interrupt().await);
+        let wall = self.meter.elapsed();
+        let overrun = self.meter.sample(&self.budget);
+        let (usage, limits_hit) = self.meter.finish(wall);
+        let fits = matches!(overrun, Ok(None | Some(Limit::CpuTime)));
+        let kept = kind == Kind::Cell && is_waiting && fits;
+        if !kept {
+            self.end_processes(kind, is_waiting, is_cut_short).await;
+        }
+        let ending = match (ending?, overrun?) {
+            (Ending::Reported(_) | Ending::Exited(_), Some(limit)) => Ending::Overran(limit),
+            (ending, _) => ending,
+        };
+        let mut outcome = judge(ending, self.heard.exception, &self.budget);
+        outcome.usage = usage;
+        outcome.limits_hit.extend(limits_hit);
+        if self.heard.image_bytes > MAX_IMAGE_BYTES {
+            outcome.limits_hit.push(LimitHit { limit: Limit::Images, value: MAX_IMAGE_BYTES });
+        }
+        Ok(Report { outcome, value: self.heard.value, kept })
+    }
+
+    async fn end_processes(&self, kind: Kind, is_waiting: bool, is_cut_short: bool) {
+        if kind == Kind::Script && is_waiting {
+            let sandbox = Arc::downgrade(self.sandbox);
+            tokio::spawn(async move {
+                sleep(REPRIEVE).await;
+                sandbox.upgrade().inspect(|sandbox| sandbox.kill());
+            });
+            return;
+        }
+        if is_cut_short {
+            self.sandbox.signal_runner(output::FLUSH);
+            sleep(LAST_WORDS).await;
+        }
+        match kind {
+            Kind::Script => self.sandbox.kill(),
+            Kind::Cell => self.sandbox.kill_processes(),
+        }
+    }
+}
+
+/// Takes a sample, holds the sandbox to its share of the processors where nothing else does, and
+/// returns the limit that it is past, if any.
+pub(crate) fn patrol(
+    sandbox: &Sandbox,
+    meter: &mut Meter,
+    budget: &Budget,
+) -> Result<Option<Limit>> {
+    let overrun = meter.sample(budget)?;
+    sandbox.set_stopped(meter.is_over_share());
+    Ok(overrun)
+}
+
+fn judge(ending: Ending, exception: Option<ErrorInfo>, budget: &Budget) -> Outcome {
+    let with = |status, exit, error| Outcome { exit, error, ..Outcome::new(status) };
+    match ending {
+        Ending::Reported(code) => judge(Ending::Exited(Exit::Code(code)), exception, budget),
+        Ending::Exited(exit @ Exit::Code(0)) => with(Status::Ok, Some(exit), None),
+        // Python ends itself with SIGINT after an uncaught KeyboardInterrupt.
+        Ending::Exited(exit @ Exit::Signal(signal)) if exception.is_none() => {
+            let error = ErrorInfo::new("Killed", format!("signal {signal} ended the program"));
+            with(Status::Killed, Some(exit), Some(error))
+        }
+        Ending::Exited(exit) => with(Status::Error, Some(exit), exception),
+        Ending::Overran(limit) => {
+            let mut outcome = budget.overrun(limit);
+            // Where an interrupted cell had got to.
+            if let (Some(error), Some(exception)) = (&mut outcome.error, exception) {
+                error.traceback = exception.traceback;
+            }
+            outcome
+        }
+        Ending::Cancelled => with(Status::Cancelled, None, exception),
+        Ending::Garbled => {
+            let error = ErrorInfo::new("Killed", "the program misused emberd's control descriptor");
+            with(Status::Killed, Some(Exit::Signal(9)), Some(error))
+        }
+    }
+}

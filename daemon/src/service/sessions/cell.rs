@@ -1,0 +1,150 @@
+//! One cell, in its turn.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use emberd_proto::link::{Budget, Report, ToAgent};
+use emberd_proto::session::{Cell, CellOutcome, State};
+use emberd_proto::{Event, Failure, Outcome, Status};
+use tokio_util::sync::CancellationToken;
+
+use super::magics;
+use super::session::{End, Session, Visit};
+use crate::service::relay::{Relayed, Terms, relay};
+use crate::service::{Caller, Exchange, Service, job, run};
+
+impl Service {
+    pub(super) async fn execute(
+        &self,
+        caller: &Caller,
+        cell: Cell,
+        exchange: Exchange,
+    ) -> Result<CellOutcome, Failure> {
+        let request_id = uuid::Uuid::new_v4().simple().to_string();
+        let mut answer = self.take_turn(caller, cell, exchange).await;
+        run::record(&request_id, answer.as_ref().map(|cell| &cell.outcome));
+        if let Ok(cell) = &mut answer {
+            cell.outcome.request_id = request_id;
+        }
+        answer
+    }
+
+    async fn take_turn(
+        &self,
+        caller: &Caller,
+        cell: Cell,
+        mut exchange: Exchange,
+    ) -> Result<CellOutcome, Failure> {
+        let (session, session_created) = self.session_for(caller, &cell)?;
+        let queued = Instant::now();
+        let turn = tokio::select! {
+            biased;
+            turn = session.turn.lock() => Some(turn),
+            () = exchange.cancel.cancelled() => None,
+        };
+        let report = if turn.is_some() {
+            let visit = self.visit(&session, &mut exchange).await?;
+            let queue = queued.elapsed();
+            let report = self.run_cell(&visit, cell, exchange).await;
+            if session.id.is_none() {
+                session.end(End::Removed);
+            }
+            let mut report = report?;
+            report.outcome.usage.queue = queue;
+            report
+        } else {
+            not_run()
+        };
+        let kept = report.kept && session.ending().is_none();
+        let state = if kept { State::Kept } else { State::Lost };
+        Ok(CellOutcome { outcome: report.outcome, value: report.value, state, session_created })
+    }
+
+    /// Checks the cell first, so that a wrong one makes no session. Also says whether it is new.
+    fn session_for(&self, caller: &Caller, cell: &Cell) -> Result<(Arc<Session>, bool), Failure> {
+        job::check_code(cell.code.as_bytes())?;
+        let limits = self.settings.limits;
+        let timeout = cell.timeout.unwrap_or(limits.timeout);
+        let budget = Budget { timeout, cpu_timeout: None, memory_bytes: limits.memory_bytes };
+        job::check_budget(&self.settings, &budget)?;
+        cell.create.iter().try_for_each(|options| self.check_options(options))?;
+
+        let (owner, wanted) =
+            (&caller.owner, cell.create.as_ref().and_then(|it| it.profile.as_ref()));
+        let (session, is_new) = match (cell.session.clone(), cell.create.clone()) {
+            (Some(id), Some(options)) => self.sessions.find_or_create(owner, id, options)?,
+            (Some(id), None) => (self.sessions.find(owner, &id)?, false),
+            (None, options) => {
+                let untethered = CancellationToken::new();
+                (Session::new(None, owner.clone(), options.unwrap_or_default(), untethered), true)
+            }
+        };
+        if let Some(wanted) = wanted {
+            let has = session.info().profile;
+            if !has.is_empty() && has != *wanted {
+                let message = format!("the session has the profile {has:?}, not {wanted:?}");
+                return Err(Failure::new(emberd_proto::FailureKind::Conflict, message));
+            }
+        }
+        Ok((session, is_new))
+    }
+
+    async fn run_cell(
+        &self,
+        visit: &Visit,
+        cell: Cell,
+        exchange: Exchange,
+    ) -> Result<Report, Failure> {
+        let (session, tenancy) = (visit.session(), &visit.tenancy);
+        let exchange = Exchange { cancel: exchange.cancel.child_token(), ..exchange };
+        let _running = Running::new(session, exchange.cancel.clone());
+        let mut code = cell.code;
+        if let Some((packages, rest)) = magics::split_installs(&code) {
+            let install = self.install(visit, packages, None, &exchange.events);
+            let Some(message) = exchange.cancel.run_until_cancelled(install).await else {
+                return Ok(not_run());
+            };
+            // A client that is gone has cancelled the cell.
+            let _ = exchange.events.send(Event::Stdout(format!("{}\n", message?).into())).await;
+            code = rest;
+        }
+
+        let limits = tenancy.profile.limits;
+        let timeout = cell.timeout.unwrap_or(limits.timeout);
+        let budget = Budget { timeout, cpu_timeout: None, memory_bytes: tenancy.memory_bytes };
+        let terms = Terms { budget, limits, uncapped_output: false, file_bytes: None };
+        let operation = ToAgent::Cell { sandbox: tenancy.container.sandbox(), code, budget };
+        let Relayed { answer, is_sound } =
+            relay(&tenancy.container, operation, &terms, exchange, &self.activity.evicted).await;
+        if !is_sound {
+            session.end(End::Failed("its container failed".into()));
+        }
+        let report = answer?;
+        let mut facts = session.facts.lock();
+        facts.info.execution_count += 1;
+        facts.info.cpu = facts.info.cpu.saturating_add(report.outcome.usage.cpu);
+        facts.is_spoiled |= report.outcome.status == Status::MemoryLimit;
+        Ok(report)
+    }
+}
+
+/// A cell that was cancelled before it began.
+fn not_run() -> Report {
+    Report { kept: true, ..Outcome::new(Status::Cancelled).into() }
+}
+
+/// Marks a session as busy.
+struct Running<'a>(&'a Session);
+
+impl<'a> Running<'a> {
+    fn new(session: &'a Session, cancel: CancellationToken) -> Self {
+        session.facts.lock().running = Some(cancel);
+        Self(session)
+    }
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.0.facts.lock().running = None;
+    }
+}

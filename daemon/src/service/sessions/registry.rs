@@ -1,0 +1,200 @@
+//! Sessions by owner and name. One that has ended is remembered, so that a later call learns why.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use emberd_proto::session::{SessionInfo, SessionOptions};
+use emberd_proto::{Failure, FailureKind};
+use parking_lot::Mutex;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::session::{End, Session};
+use crate::pool::Owner;
+
+const MAX_ID: usize = 128;
+/// The least number of an owner's ended sessions that are remembered.
+const REMEMBERED: usize = 1000;
+
+#[derive(Default)]
+pub(in crate::service) struct Sessions(Mutex<BTreeMap<Owner, Shelf>>);
+
+/// One owner's sessions.
+#[derive(Default)]
+struct Shelf {
+    entries: HashMap<String, Entry>,
+    /// The number of entries at which the old ones are next forgotten.
+    tidy_at: usize,
+    tethers: HashMap<u64, CancellationToken>,
+}
+
+struct Entry {
+    session: Arc<Session>,
+    /// Whether a call has been told that the session has ended.
+    is_mourned: bool,
+}
+
+/// Sessions that are made with this end when it is dropped.
+pub struct Tether {
+    id: u64,
+    _guard: DropGuard,
+}
+
+impl Tether {
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+}
+
+impl Sessions {
+    fn with<T>(&self, owner: &Owner, action: impl FnOnce(&mut Shelf) -> T) -> T {
+        action(self.0.lock().entry(owner.clone()).or_default())
+    }
+
+    pub(super) fn create(
+        &self,
+        owner: &Owner,
+        id: Option<String>,
+        options: SessionOptions,
+    ) -> Result<Arc<Session>, Failure> {
+        let id = id.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
+        self.with(owner, |shelf| {
+            if shelf.entries.get(&id).is_some_and(|entry| entry.session.ending().is_none()) {
+                let message = format!("there is a session {id:?} already");
+                return Err(Failure::new(FailureKind::Conflict, message));
+            }
+            shelf.insert(owner, id, options)
+        })
+    }
+
+    pub(super) fn find(&self, owner: &Owner, id: &str) -> Result<Arc<Session>, Failure> {
+        self.with(owner, |shelf| shelf.find(id))
+    }
+
+    /// The session, and whether it is new.
+    pub(super) fn find_or_create(
+        &self,
+        owner: &Owner,
+        id: String,
+        options: SessionOptions,
+    ) -> Result<(Arc<Session>, bool), Failure> {
+        self.with(owner, |shelf| match shelf.find(&id) {
+            Err(failure) if failure.kind == FailureKind::NotFound => {
+                Ok((shelf.insert(owner, id, options)?, true))
+            }
+            found => Ok((found?, false)),
+        })
+    }
+
+    pub(super) fn list(&self, owner: &Owner, include_ended: bool) -> Vec<SessionInfo> {
+        let mut listed: Vec<_> = self.with(owner, |shelf| {
+            let sessions = shelf.entries.values().map(|entry| &entry.session);
+            let wanted = sessions.filter(|session| match session.ending() {
+                Some(end) => include_ended && !matches!(end, End::Unborn(_)),
+                None => true,
+            });
+            wanted.map(|session| session.info()).collect()
+        });
+        listed.sort_by_key(|info| info.created_at);
+        listed
+    }
+
+    pub(super) fn tether(&self, owner: &Owner) -> Tether {
+        // Random, so that a tether of an earlier daemon is never mistaken for one of ours.
+        let (id, token) = (uuid::Uuid::new_v4().as_u64_pair().1, CancellationToken::new());
+        self.with(owner, |shelf| {
+            shelf.tethers.retain(|_, token| !token.is_cancelled());
+            shelf.tethers.insert(id, token.clone());
+        });
+        Tether { id, _guard: token.drop_guard() }
+    }
+
+    fn all(&self) -> Vec<Arc<Session>> {
+        let shelves = self.0.lock();
+        shelves
+            .values()
+            .flat_map(|shelf| shelf.entries.values())
+            .map(|it| it.session.clone())
+            .collect()
+    }
+
+    pub(in crate::service) fn is_empty(&self) -> bool {
+        self.all().iter().all(|session| session.ending().is_some())
+    }
+
+    pub(in crate::service) fn end_all(&self) {
+        for session in self.all() {
+            session.end(End::Failed("the daemon stopped".into()));
+        }
+    }
+}
+
+impl Shelf {
+    fn find(&mut self, id: &str) -> Result<Arc<Session>, Failure> {
+        check_id(id)?;
+        let unknown = || Failure::new(FailureKind::NotFound, format!("there is no session {id:?}"));
+        let entry = self.entries.get_mut(id).ok_or_else(unknown)?;
+        match entry.session.ending() {
+            None => Ok(entry.session.clone()),
+            Some(End::Unborn(_)) => Err(unknown()),
+            Some(_) if std::mem::replace(&mut entry.is_mourned, true) => {
+                Err(Failure { kind: FailureKind::NotFound, ..entry.session.ended_failure() })
+            }
+            Some(_) => Err(entry.session.ended_failure()),
+        }
+    }
+
+    fn insert(
+        &mut self,
+        owner: &Owner,
+        id: String,
+        options: SessionOptions,
+    ) -> Result<Arc<Session>, Failure> {
+        check_id(&id)?;
+        let tether = match options.tether {
+            Some(tether) => self.tethers.get(&tether).cloned(),
+            None => Some(CancellationToken::new()),
+        };
+        let tether = tether.filter(|tether| !tether.is_cancelled());
+        let tether =
+            tether.ok_or_else(|| Failure::invalid("the tether's connection has closed"))?;
+        self.forget_the_oldest();
+        let session = Session::new(Some(id.clone()), owner.clone(), options, tether);
+        self.entries.insert(id, Entry { session: session.clone(), is_mourned: false });
+        Ok(session)
+    }
+
+    fn forget_the_oldest(&mut self) {
+        if self.entries.len() < self.tidy_at {
+            return;
+        }
+        let ended = self.entries.iter().filter_map(|(id, entry)| {
+            // What nobody has been told of is kept longest.
+            let is_news =
+                !entry.is_mourned && entry.session.ending().is_some_and(|end| end.is_news());
+            entry.session.ending().map(|_| (is_news, entry.session.info().last_used, id.clone()))
+        });
+        let mut ended: Vec<_> = ended.collect();
+        ended.sort_unstable();
+        for (_, _, id) in ended.iter().rev().skip(REMEMBERED) {
+            self.entries.remove(id);
+        }
+        self.tidy_at = self.entries.len() + REMEMBERED;
+    }
+}
+
+impl End {
+    fn is_news(&self) -> bool {
+        matches!(self, Self::Idle(_) | Self::Failed(_))
+    }
+}
+
+fn check_id(id: &str) -> Result<(), Failure> {
+    let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "-_.:@".contains(letter);
+    if (1..=MAX_ID).contains(&id.len()) && id.chars().all(is_allowed) && !matches!(id, "." | "..") {
+        return Ok(());
+    }
+    let shown: String = id.chars().take(MAX_ID).collect();
+    Err(Failure::invalid(format!(
+        "{shown:?} cannot name a session: use 1 to {MAX_ID} letters, digits and any of - _ . : @"
+    )))
+}
