@@ -6,6 +6,7 @@ import _signal  # type: ignore[import-not-found]
 import _thread
 import _weakref
 import atexit
+import builtins
 import gc
 import io
 import os
@@ -19,7 +20,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_FLUSH_FAILED = 120
+# A script may replace built-in functions. This module goes on seeing the real ones.
+__builtins__ = vars(builtins).copy()  # type: ignore[assignment]
+
+_BUFFERED_FILES = frozenset((io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom))
 _MAX_MESSAGE = 1 << 14
 _MAX_TRACEBACK = 1 << 16
 _LAST_EXCEPTION = ("last_exc", "last_type", "last_value", "last_traceback")
@@ -79,6 +83,7 @@ class Ending:
         return 1
 
     def _shut_down(self, code: int, was_interrupted: bool) -> int:
+        _hide_our_frames_from_unraisable_errors()
         if "threading" in _modules:
             try:
                 _modules["threading"]._shutdown()
@@ -90,7 +95,9 @@ class Ending:
             # Only real finalisation can freeze daemon threads, or word a failed flush as Python does.
             native.finalize_and_exit(code)
         release_modules(self._interpreter)
-        return code if flush_stdio() else _FLUSH_FAILED
+        _flush_surviving_files()
+        flush_stdio()
+        return code
 
 
 def report(control: Control, error: BaseException, traceback: str) -> None:
@@ -139,6 +146,29 @@ def release_modules(interpreter: Interpreter) -> None:
     native.flush_c_streams()
 
 
+def _flush_surviving_files() -> None:
+    """Flushes the files that the script has left in the care of a preloaded module."""
+    # The template's objects are frozen, and so not in this list.
+    for file in [each for each in gc.get_objects() if type(each) in _BUFFERED_FILES]:
+        try:
+            file.flush()
+        except (OSError, ValueError):
+            continue
+
+
+def _hide_our_frames_from_unraisable_errors() -> None:
+    """Python blames the calling frame when C code fails in an exit hook, and it would have none."""
+    hook = getattr(sys, "unraisablehook", sys.__unraisablehook__)
+
+    def without_us(details: Any) -> None:
+        kind, error, traceback, *rest = details
+        if traceback and traceback.tb_frame.f_globals.get("__package__") == __package__:
+            details = type(details)((kind, error.with_traceback(None), None, *rest))
+        hook(details)
+
+    sys.unraisablehook = without_us
+
+
 def _clear(namespace: dict[str, object]) -> None:
     """Empties a module in Python's order: names with one leading underscore go first."""
     for name in sorted(namespace, key=lambda name: name[:1] != "_" or name[:2] == "__"):
@@ -156,6 +186,8 @@ def _requested_code(request: SystemExit) -> int:
         message = str(code)
     except BaseException:
         message = ""
+    if getattr(sys, "stderr", None) is None:
+        sys.stderr = sys.__stderr__
     _complain(message + "\n")
     return 1
 

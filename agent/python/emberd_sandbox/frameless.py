@@ -10,9 +10,14 @@ raised into the generator. So the script is made the `close` of an iterator.
 
 from __future__ import annotations
 
+import builtins
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Generator
+
+# A script may replace built-in functions. This module goes on seeing the real ones.
+__builtins__ = vars(builtins).copy()  # type: ignore[assignment]
 
 
 class _Closing:

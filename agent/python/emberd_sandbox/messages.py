@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import _thread
+import builtins
 import os
+
+# A script may replace built-in functions. This module goes on seeing the real ones.
+__builtins__ = vars(builtins).copy()  # type: ignore[assignment]
 
 # High enough that the user's first file is descriptor 3, as in any other program.
 CONTROL = 200

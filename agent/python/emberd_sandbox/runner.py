@@ -99,6 +99,8 @@ def _launch(interpreter: Interpreter, control: Control, code: bytes, args: list[
         script = _compile(code)
     except BaseException as error:
         raised = [error.with_traceback(None)]
+        # A fault in no line is a fault in the declared encoding.
+        is_plain_text &= getattr(error, "lineno", None) != 0
     else:
         if is_plain_text:
             return frameless.on_release(script, finish)
