@@ -6,7 +6,7 @@ use std::process::Command;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use emberd_proto::Exit;
-use emberd_testkit::{Daemon, Exited, Ran, Rig, engine, in_every_mode};
+use emberd_testkit::{Daemon, Exited, Ran, Rig, engine, in_every_mode, on_each_runtime};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -18,6 +18,7 @@ in_every_mode!(
     streams_and_processes_behave_as_in_python,
     the_standard_library_imports_as_in_python,
 );
+on_each_runtime!(the_known_differences_remain);
 
 fn programs_start_as_in_python(rig: &Rig) {
     compare(rig.shared(), &table::parse(include_str!("fidelity/starting.toml")));
@@ -29,6 +30,15 @@ fn programs_end_as_in_python(rig: &Rig) {
 
 fn streams_and_processes_behave_as_in_python(rig: &Rig) {
     compare(rig.shared(), &table::parse(include_str!("fidelity/running.toml")));
+}
+
+/// Keeps the list true: what is mended has to move to one of the other files.
+fn the_known_differences_remain(rig: &Rig) {
+    let programs = table::parse(include_str!("fidelity/known_differences.toml"));
+    let baseline = baseline(rig.shared(), &programs);
+    for (name, program) in &programs {
+        assert_ne!(Behaviour::from(&rig.run(program.script())), baseline[name], "{name}");
+    }
 }
 
 fn the_standard_library_imports_as_in_python(rig: &Rig) {
@@ -64,8 +74,10 @@ pub(crate) fn compare(
 
 /// Runs the programs with a sandbox's interpreter and environment, on the host or in a plain container.
 fn baseline(daemon: &Daemon, programs: &BTreeMap<String, Program>) -> BTreeMap<String, Behaviour> {
-    let ask = "import json, os, sys; print(json.dumps([sys.executable, dict(os.environ)]))";
-    let (python, env): (String, Value) = serde_json::from_str(daemon.run(ask).ok()).unwrap();
+    let ask = "import json, os, site, sys\n\
+               print(json.dumps([sys.executable, dict(os.environ), site.getsitepackages()]))";
+    let (python, env, packages): (String, Value, Vec<String>) =
+        serde_json::from_str(daemon.run(ask).ok()).unwrap();
     let describe = |program: &Program| {
         let Program { args, env, files, .. } = program;
         let code = BASE64_STANDARD.encode(program.source());
@@ -79,7 +91,12 @@ fn baseline(daemon: &Daemon, programs: &BTreeMap<String, Program>) -> BTreeMap<S
         docker.args(["--entrypoint", &python, engine::IMAGE]);
         docker
     } else {
-        daemon.program(python)
+        // The host's own packages are no part of a sandbox's Python, so they are covered here too.
+        let cover = "for folder in $0; do [ ! -d $folder ] || mount -t tmpfs none $folder; done";
+        let mut unshare = daemon.program("unshare");
+        unshare.args(["--map-root-user", "--mount", "sh", "-ec", &format!("{cover}; exec \"$@\"")]);
+        unshare.args([packages.join(" "), python]);
+        unshare
     };
     command.args(["-c", include_str!("fidelity/baseline.py")]);
     let input = json!({"env": env, "programs": programs}).to_string();

@@ -7,27 +7,25 @@ use std::{array, fs, thread};
 use emberd_proto::units::MIB;
 use emberd_proto::{FailureKind, Script};
 use emberd_testkit::host::{self, Signal};
-use emberd_testkit::{Daemon, Rig, engine, eventually, in_every_mode, in_modes, on_each_runtime};
+use emberd_testkit::{Daemon, Rig, engine, eventually, in_every_mode, on_each_runtime};
 
 use crate::probe::Bystander;
 
 on_each_runtime!(
     the_pool_grows_with_demand_and_shrinks_when_idle,
+    idle_containers_are_paused_and_thaw_on_demand,
     a_killed_container_is_replaced,
     the_queue_is_bounded_and_waiting_is_not_charged,
     a_container_is_retired_after_its_uses,
     an_idle_daemon_and_its_agents_are_small,
 );
 in_every_mode!(reuse_decides_whether_a_container_serves_again);
-in_modes!(
-    [docker = DockerRecycle, embedded = EmbeddedRecycle, unprivileged = Unprivileged]:
-    idle_containers_are_paused_and_thaw_on_demand,
-);
 
 /// The host's process id of each container's agent, found without asking the daemon.
 fn agents(daemon: &Daemon) -> BTreeSet<u32> {
     if !daemon.mode.has_engine() {
-        return host::children(daemon.pid()).into_iter().collect();
+        let keepers = host::children(daemon.pid()).into_iter();
+        return keepers.flat_map(host::children).collect();
     }
     // A container may go between the two questions.
     let pid_of = |id: &str| engine::docker(["inspect", "--format", "{{.State.Pid}}", id]).stdout;
@@ -65,14 +63,16 @@ fn idle_containers_are_paused_and_thaw_on_demand(rig: &Rig) {
         let pool = daemon.pool();
         (pool.ready, pool.paused) == (1, 2)
     });
-    eventually("the host sees them paused", || paused(&daemon) == 2);
+    // Without cgroups there is no freezer, and a spare just waits.
+    let expected = if daemon.status().limits == "watchdog" { 0 } else { 2 };
+    eventually("the host sees them paused", || paused(&daemon) == expected);
 
     let runs: [_; 3] = array::from_fn(|_| Bystander::start(&daemon));
     assert_eq!((paused(&daemon), daemon.pool().started_total), (0, 3));
     runs.into_iter().for_each(Bystander::assert_unharmed);
 }
 
-/// How many containers the engine has paused, or the kernel has frozen or stopped.
+/// How many containers the engine has paused, or the kernel has frozen.
 fn paused(daemon: &Daemon) -> usize {
     if daemon.mode.has_engine() {
         return daemon.containers().iter().filter(|container| container.state == "paused").count();
@@ -81,11 +81,7 @@ fn paused(daemon: &Daemon) -> usize {
         let state = |file| fs::read_to_string(cgroup.join(file)).unwrap_or_default();
         state("freezer.state") == "FROZEN\n" || state("cgroup.freeze") == "1\n"
     });
-    let is_stopped = |pid| host::status_field(pid, "State").is_some_and(|is| is.starts_with('T'));
-    let stopped = agents(daemon)
-        .into_iter()
-        .filter(|&agent| is_stopped(agent) || host::descendants(agent).into_iter().any(is_stopped));
-    frozen.count() + stopped.count()
+    frozen.count()
 }
 
 fn a_killed_container_is_replaced(rig: &Rig) {

@@ -1,17 +1,16 @@
 //! Where something required is missing, no user code runs and the error names it.
 
 use emberd_proto::FailureKind;
-use emberd_testkit::{Daemon, Exited, Home, Rig, host, in_modes, on_each_runtime};
+use emberd_testkit::{Daemon, Exited, Home, Rig, in_modes, on_each_runtime};
 use syscalls::Sysno;
 
 on_each_runtime!(a_preload_that_does_not_import_is_named);
 in_modes!([docker = DockerRecycle]: a_missing_image_is_named, a_missing_engine_is_named);
-in_modes!([recycle = EmbeddedRecycle, never = EmbeddedNever]: a_preload_that_leaves_threads_is_named);
+in_modes!([embedded = EmbeddedRecycle]: forbidden_namespaces_are_named, required_cgroups_are_named);
 in_modes!([unprivileged = Unprivileged]:
-    forbidden_namespaces_are_named,
     a_kernel_without_seccomp_is_named,
-    required_cgroups_are_named,
     a_missing_interpreter_is_named,
+    a_preload_that_leaves_threads_is_named,
 );
 
 /// Asserts that the daemon did not start, or refuses to run anything, for a reason with `words`.
@@ -98,16 +97,25 @@ fn a_preload_that_does_not_import_is_named(rig: &Rig) {
 }
 
 fn a_preload_that_leaves_threads_is_named(rig: &Rig) {
+    // No standard module starts a thread, so this is an installation with one more module.
     let with_module = |code: &str| {
         let home = rig.home();
-        let venv = home.folder().join("venv");
-        let mut python = home.program(host::python());
-        Exited::of(python.args(["-m", "venv", "--without-pip"]).arg(&venv), b"").ok();
-        let library = venv.join("lib").read_dir().unwrap().next().unwrap().unwrap().path();
-        home.write(library.join("site-packages/worker.py"), code);
-        preloading(home.set("EMBERD_PYTHON", venv.join("bin/python")), "worker")
+        let prefix = home.folder().join("python");
+        let mut copy = home.program("/usr/bin/python3");
+        Exited::of(copy.args(["-c", COPY_PYTHON]).arg(&prefix).arg(code), b"").ok();
+        preloading(home.set("EMBERD_PYTHON", prefix.join("bin/python3")), "worker")
     };
     let timer = "import threading; timer = threading.Timer(100, print); timer.daemon = True";
-    assert_refuses(with_module(&format!("{timer}; timer.start()")), &["worker", "thread"]);
+    assert_refuses(with_module(&format!("{timer}; timer.start()")), &["preload", "thread"]);
     assert_serves(with_module(timer));
 }
+
+const COPY_PYTHON: &str = r#"
+import os, pathlib, shutil, sys
+prefix, library = pathlib.Path(sys.argv[1]), pathlib.Path(os.__file__).parent
+copy = prefix / library.relative_to(sys.base_prefix)
+shutil.copytree(library, copy, ignore=shutil.ignore_patterns("*-packages", "test", "config-*"))
+(copy / "worker.py").write_text(sys.argv[2])
+(prefix / "bin").mkdir()
+shutil.copy(sys.executable, prefix / "bin/python3")
+"#;

@@ -1,6 +1,8 @@
 //! Nothing outlives a daemon, however it ends.
 
+use std::collections::BTreeSet;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use emberd_testkit::host::{self, Signal};
 use emberd_testkit::{Daemon, PATIENCE, Rig, Running, eventually, in_every_mode};
@@ -50,7 +52,7 @@ fn a_killed_daemon_leaves_nothing_after_the_next_start(rig: &Rig) {
     let Scene { mut daemon, name, _run } = Scene::new(rig);
     let processes = host::descendants(daemon.pid());
     let containers = if rig.mode.has_engine() { daemon.containers() } else { Vec::new() };
-    let cgroups = host::cgroups_of(&daemon.id());
+    let cgroups = cgroup_inodes(&daemon);
     assert!(processes.len() + containers.len() >= 2);
     if !rig.mode.has_engine() {
         assert_eq!(cgroups.is_empty(), daemon.status().limits == "watchdog");
@@ -61,7 +63,7 @@ fn a_killed_daemon_leaves_nothing_after_the_next_start(rig: &Rig) {
 
     daemon.restart();
     eventually("the old processes are gone", || !processes.iter().copied().any(host::is_alive));
-    eventually("the old cgroups are gone", || !cgroups.iter().any(|path| path.exists()));
+    eventually("the old cgroups are gone", || cgroup_inodes(&daemon).is_disjoint(&cgroups));
     eventually("the old containers are gone", || {
         containers.iter().all(|old| daemon.containers().iter().all(|new| new.id != old.id))
     });
@@ -80,6 +82,12 @@ fn a_stopped_daemon_leaves_nothing(rig: &Rig) {
     assert!(!rig.mode.has_engine() || daemon.containers().is_empty());
     assert!(!daemon.socket().exists());
     assert_no_mounts(&daemon);
+}
+
+/// A daemon uses the same names as the one before it, so only these tell their cgroups apart.
+fn cgroup_inodes(daemon: &Daemon) -> BTreeSet<(u64, u64)> {
+    let cgroups = host::cgroups_of(&daemon.id()).into_iter().flat_map(fs::metadata);
+    cgroups.map(|cgroup| (cgroup.dev(), cgroup.ino())).collect()
 }
 
 fn assert_no_mounts(daemon: &Daemon) {

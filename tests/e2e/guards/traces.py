@@ -43,7 +43,7 @@ def look():
         shm=libc.shmget(KEY, 0, 0) >= 0,
         semaphore=libc.semget(KEY, 0, 0) >= 0,
         messages=libc.msgget(KEY, 0) >= 0,
-        queue=libc.mq_open(f"/{name}".encode(), os.O_RDONLY) >= 0,
+        queue=libc.mq_unlink(f"/{name}".encode()) == 0,
         port=works(socket.socket().connect, PORT),
         socket=works(socket.socket(socket.AF_UNIX).connect, "\0" + name),
         process=any(name.encode() in read_or_nothing(f"/proc/{pid}/comm") for pid in pids()),
