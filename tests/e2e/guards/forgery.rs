@@ -18,7 +18,7 @@ in_every_mode!(
 fn forged_frames() -> Vec<u8> {
     let success = Outcome::new(Status::Ok);
     let to_client = codec::encode(&ServerFrame::Finished(success.clone())).unwrap();
-    [to_client, codec::encode(&FromAgent::Finished(success)).unwrap()].concat()
+    [to_client, codec::encode(&FromAgent::Finished(success.into())).unwrap()].concat()
 }
 
 fn output_shaped_like_a_frame_comes_back_as_bytes(rig: &Rig) {
