@@ -1,9 +1,9 @@
 """Compiles a notebook's cell: its last expression, top-level `await`, and `!` and `%` lines."""
 
 from __future__ import annotations
+import __future__
 
 import _ast
-import __future__
 import sys
 
 TYPE_CHECKING = False
@@ -26,7 +26,7 @@ class UsageError(Exception):
 class Compiler:
     def __init__(self) -> None:
         # A `from __future__` import holds for the cells after it too.
-        self._flags = _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        self._flags: int = _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 
     def compile(self, source: str, name: str) -> tuple[CodeType | None, CodeType | None]:
         """The cell's statements, and its last expression where that is to be shown."""

@@ -92,7 +92,7 @@ class Ending:
         atexit._run_exitfuncs()
         flushed = flush_stdio()
         if not was_interrupted and (_thread._count() or not flushed):
-            # Only real finalisation can freeze daemon threads, or word a failed flush as Python does.
+            # Only real finalisation freezes daemon threads, or words a failed flush as Python does.
             native.finalize_and_exit(code)
         release_modules(self._interpreter)
         _flush_surviving_files()

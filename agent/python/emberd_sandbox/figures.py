@@ -123,7 +123,9 @@ class _Patcher:
 
 
 def _find_on_path(name: str, path: Any = None) -> ModuleSpec | None:
-    spec: ModuleSpec | None = _modules["_frozen_importlib_external"].PathFinder.find_spec(name, path)
+    spec: ModuleSpec | None = _modules["_frozen_importlib_external"].PathFinder.find_spec(
+        name, path
+    )
     return spec
 
 

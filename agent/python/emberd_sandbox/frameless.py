@@ -34,7 +34,7 @@ class _Closing:
 
 
 def on_release(call: Callable[[], object], then: Callable[[list[BaseException]], object]) -> object:
-    """Returns an object whose release runs `call`, and passes what that raised, if anything, to `then`.
+    """Returns an object whose release runs `call`, and passes whatever that raised to `then`.
 
     `then` is left with the only references, so that it decides when the script's objects die.
     """

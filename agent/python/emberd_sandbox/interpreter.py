@@ -5,10 +5,24 @@ from __future__ import annotations
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 # Read while Python or its C library starts.
 _STARTUP_VARIABLES = ("PYTHON", "LANG", "LC_", "LOCPATH", "LD_", "GLIBC_", "MALLOC_", "HOME")
 # Read by native code in packages as it loads, where we cannot watch.
-_NATIVE_VARIABLES = ("OMP_", "OPENBLAS_", "MKL_", "NPY_", "GOTO", "KMP_", "BLIS_", "OPENSSL_", "SSL_")
+_NATIVE_VARIABLES = (
+    "OMP_",
+    "OPENBLAS_",
+    "MKL_",
+    "NPY_",
+    "GOTO",
+    "KMP_",
+    "BLIS_",
+    "OPENSSL_",
+    "SSL_",
+)
 
 
 class Interpreter:
@@ -31,11 +45,12 @@ class Interpreter:
     def preload(self, names: list[str]) -> None:
         """Imports modules, and notes which environment variables they read as they load."""
         environ = type(os.environ)
-        look_up = environ.__getitem__
+        look_up: Any = environ.__getitem__
 
         def watch(mapping: os._Environ[str], key: str) -> str:
             self._variables_read.add(os.fsdecode(key))
-            return look_up(mapping, key)
+            value: str = look_up(mapping, key)
+            return value
 
         environ.__getitem__ = watch  # type: ignore[assignment, method-assign]
         try:

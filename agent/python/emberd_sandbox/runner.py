@@ -45,7 +45,7 @@ print(len(sys.argv))
 
 
 def rehearse(interpreter: Interpreter) -> None:
-    """Goes through the motions of a run, so that a fork takes its page faults before the request."""
+    """Goes through a run's motions, so that a fork takes its page faults before the request."""
     code = decode(encode(b"run", _REHEARSAL, b"", b"", b""))[1]
     interpreter.can_honour({}, _strings(b""))
     _is_plain_text(code)

@@ -14,7 +14,8 @@ _FLUSH = _signal.SIGWINCH
 def end_flood() -> None:
     """Goes back to line buffering without being told to."""
     flush = _signal.getsignal(_FLUSH)
-    if getattr(flush, "__module__", None) == __name__ and not getattr(sys.__stdout__, "line_buffering", True):
+    is_ours = getattr(flush, "__module__", None) == __name__
+    if is_ours and not getattr(sys.__stdout__, "line_buffering", True):
         flush(_FLUSH, None)
 
 
