@@ -1,9 +1,13 @@
 //! The exact bytes of every public frame. Released clients depend on them: add, and never change.
 
 use std::fmt::Debug;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use emberd_proto::codec::{self, Decode, Encode};
+use emberd_proto::session::{
+    Cell, CellOutcome, ProfileInfo, SessionInfo, SessionOptions, SessionReply, SessionRequest,
+    State,
+};
 use emberd_proto::socket::{ClientFrame, DaemonStatus, PoolStatus, ServerFrame, StopWhen};
 use emberd_proto::{
     Diagnostic, ErrorInfo, Event, Exit, Failure, FailureKind, Image, InputFile, Limit, LimitHit,
@@ -185,6 +189,133 @@ fn the_numbers_of_plain_variants() {
 
     pin_order(&[StopWhen::Always, StopWhen::AutoStarted, StopWhen::AutoStartedAndIdle]);
     pin_order(&[Ok, Error, Timeout, MemoryLimit, Killed, Cancelled, Rejected]);
-    pin_order(&[Time, CpuTime, Memory, Processes, Disk, Output, Files, ListedFiles, Cpu]);
-    pin_order(&[Protocol, Invalid, TooLarge, NotFound, Busy, Unavailable, Internal]);
+    pin_order(&[
+        Time,
+        CpuTime,
+        Memory,
+        Processes,
+        Disk,
+        Output,
+        Files,
+        ListedFiles,
+        Cpu,
+        Limit::Images,
+    ]);
+    pin_order(&[
+        Protocol,
+        Invalid,
+        TooLarge,
+        NotFound,
+        Busy,
+        Unavailable,
+        Internal,
+        FailureKind::Expired,
+        FailureKind::Conflict,
+        FailureKind::Forbidden,
+        FailureKind::Unprocessable,
+    ]);
+    pin_order(&[State::Kept, State::RolledBack, State::Lost]);
+}
+
+/// The string "s", the path "f", and one second.
+const S: &str = "010000000000000073";
+const F: &str = "010000000000000066";
+const SECOND: &str = "0100000000000000 00000000";
+
+#[test]
+fn session_requests() {
+    use SessionRequest::*;
+    let (id, path, second) = (|| String::from("s"), || b"f".to_vec(), Some(Duration::from_secs(1)));
+    let options = SessionOptions {
+        profile: Some(id()),
+        idle_timeout: second,
+        memory_bytes: Some(2),
+        tether: Some(3),
+    };
+    let create = Some(SessionOptions::default());
+    let cell = Cell { session: Some(id()), create, code: "f".into(), timeout: second };
+    let requests = [
+        (
+            Create { id: None, options },
+            format!("00 01{S} 01{SECOND} 010200000000000000 010300000000000000"),
+        ),
+        (Execute(cell), format!("01{S} 0100000000 {F} 01{SECOND}")),
+        (List { include_ended: true }, "01".into()),
+        (Get { id: id() }, S.into()),
+        (Remove { id: id(), force: true }, format!("{S} 01")),
+        (Interrupt { id: id() }, S.into()),
+        (
+            Install { id: id(), packages: vec!["f".into()], timeout: None },
+            format!("{S} 0100000000000000{F} 00"),
+        ),
+        (
+            WriteFile { id: id(), path: path(), size: Some(2) },
+            format!("{S} {F} 010200000000000000"),
+        ),
+        (ReadFile { id: id(), path: path() }, format!("{S} {F}")),
+        (ListFiles { id: id(), folder: Some(path()) }, format!("{S} 01{F}")),
+        (DeleteFile { id: id(), path: path() }, format!("{S} {F}")),
+        (Describe { profile: None }, "00".into()),
+    ];
+    for (tag, (request, body)) in requests.into_iter().enumerate() {
+        pin(&ClientFrame::Session(request), &format!("06000000 {tag:02x}000000 {body}"));
+    }
+    pin(&ClientFrame::Tether, "07000000");
+}
+
+#[test]
+fn session_replies() {
+    let (second, zero) = (Duration::from_secs(1), "0000000000000000 00000000");
+    let info = SessionInfo {
+        id: "s".into(),
+        profile: "f".into(),
+        created_at: UNIX_EPOCH,
+        last_used: UNIX_EPOCH + second,
+        is_busy: true,
+        is_paused: false,
+        execution_count: 2,
+        idle_timeout: second,
+        memory_bytes: 3,
+        cpu: Duration::ZERO,
+        ended: None,
+    };
+    let profile = ProfileInfo {
+        name: "s".into(),
+        python_version: "f".into(),
+        packages: Vec::new(),
+        timeout: second,
+        max_timeout: Duration::ZERO,
+        idle_timeout: second,
+        memory_bytes: 2,
+        disk_bytes: 3,
+        network: vec!["s".into()],
+        folders: Vec::new(),
+    };
+    let outcome = Outcome::new(Status::Ok);
+    let pinned_above = hex::encode(&codec::encode(&outcome).unwrap()[4..]);
+    let cell =
+        CellOutcome { outcome, value: Some("s".into()), state: State::Lost, session_created: true };
+    let (none, two, three) = ("0000000000000000", "0200000000000000", "0300000000000000");
+    let replies = [
+        (SessionReply::Done, String::new()),
+        (
+            SessionReply::Session(info),
+            format!("{S} {F} {zero} {SECOND} 01 00 {two} {SECOND} {three} {zero} 00"),
+        ),
+        (SessionReply::Sessions(Vec::new()), none.into()),
+        (SessionReply::Cell(cell), format!("{pinned_above} 01{S} 02000000 01")),
+        (SessionReply::Installed { message: "s".into() }, S.into()),
+        (SessionReply::Written { size: 2 }, two.into()),
+        (SessionReply::Listed { complete: true }, "01".into()),
+        (
+            SessionReply::Profile(profile),
+            format!(
+                "{S} {F} {none} {SECOND} {zero} {SECOND} {two} {three} 0100000000000000{S} {none}"
+            ),
+        ),
+    ];
+    for (tag, (reply, body)) in replies.into_iter().enumerate() {
+        pin(&ServerFrame::Session(reply), &format!("06000000 {tag:02x}000000 {body}"));
+    }
+    pin(&ServerFrame::Tether(2), &format!("07000000 {two}"));
 }
