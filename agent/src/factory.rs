@@ -138,7 +138,10 @@ impl Factory {
         };
         // One byte is the value that also keeps a crash from reaching the host's core-dump helper.
         limit(Resource::Core, 1, 1)?;
-        limit(Resource::Nofile, 1024, 16384)?;
+        // Descriptors in flight on sockets count against every process of one user, the agent too.
+        let ours = process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let open_files = ours.saturating_sub(512).min(4096);
+        limit(Resource::Nofile, open_files.min(1024), open_files)?;
         limit(Resource::Memlock, 64 << 10, 64 << 10)?;
         limit(Resource::Sigpending, 1024, 1024)?;
         limit(Resource::Nice, 0, 0)?;

@@ -5,7 +5,8 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use anyhow::{Context, Result};
 use emberd_proto::link::paths;
 use landlock::{
-    ABI, Access, AccessFs, BitFlags, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr, Scope,
+    ABI, Access, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr,
+    RulesetCreatedAttr, Scope,
 };
 use rustix::fs::{Mode, OFlags, openat};
 
@@ -25,6 +26,10 @@ fn build(root: BorrowedFd, writable: &[String]) -> Result<Option<OwnedFd>> {
     };
     let use_devices = AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev;
     let mut rules = Ruleset::default()
+        // Before Linux 5.19 Landlock forbids every move between folders, so it is better left off.
+        .set_compatibility(CompatLevel::SoftRequirement)
+        .handle_access(AccessFs::Refer)?
+        .set_compatibility(CompatLevel::BestEffort)
         .handle_access(everything)?
         .scope(Scope::from_all(VERSION))?
         .create()?

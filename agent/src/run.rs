@@ -14,6 +14,7 @@ use crate::server::Replies;
 use crate::supervisor::{self, Kind};
 
 const SCRIPT: &str = "main.py";
+const QUICK_WALK: usize = 64;
 
 pub(crate) async fn run(
     sandbox: &Arc<Sandbox>,
@@ -37,7 +38,13 @@ pub(crate) async fn run(
     let mut report =
         supervisor::attend(sandbox, &mut attendant, script, job.budget, replies, feed).await?;
 
-    let changed = sandbox.workdir.snapshot().changes_since(&before);
+    let (mut after, is_whole) = sandbox.workdir.snapshot_within(QUICK_WALK);
+    if !is_whole {
+        // Nothing watches the user's processes during a walk, so they end before a long one.
+        sandbox.kill();
+        after = sandbox.workdir.snapshot();
+    }
+    let changed = after.changes_since(&before);
     let data_budget = job.return_file_data.then_some(sandbox.limits.disk_bytes);
     let cut = sandbox.workdir.send(changed, data_budget, replies).await?;
     report.outcome.limits_hit.extend(cut);

@@ -44,6 +44,7 @@ pub(crate) async fn cell(
         report.outcome.error = Some(ErrorInfo::new("InterpreterEnded", message));
     }
 
+    drop(attendant);
     let changed = sandbox.workdir.advance(&mut sandbox.known_files());
     report.outcome.limits_hit.extend(sandbox.workdir.send(changed, None, replies).await?);
     Ok(report)

@@ -24,6 +24,11 @@ const REPRIEVE: Duration = Duration::from_millis(1);
 /// too early, or be caught.
 const PATIENCE: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(1)];
 
+/// The runner cuts its text well below these, which keep a report within one frame.
+const MAX_VALUE: usize = 4 << 20;
+const MAX_EXCEPTION: usize = 640 << 10;
+const MAX_TRACEBACK_LINES: usize = 10_000;
+
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Kind {
     /// The sandbox ends with it.
@@ -146,13 +151,20 @@ impl Supervisor<'_> {
     fn hear(&mut self, message: &Message) -> Result<Option<Ending>> {
         match message.fields()[..] {
             [b"exit", code] => return Ok(Some(Ending::Reported(message::number(code)?))),
-            [b"exit", code, value] => {
+            [b"exit", code, value] if value.len() <= MAX_VALUE => {
                 self.heard.value = Some(message::text(value));
                 return Ok(Some(Ending::Reported(message::number(code)?)));
             }
-            [b"exception", name, text, errno, traceback] if self.heard.exception.is_none() => {
+            [b"exception", name, text, errno, traceback]
+                if self.heard.exception.is_none()
+                    && name.len() + text.len() + traceback.len() <= MAX_EXCEPTION =>
+            {
                 let mut exception = ErrorInfo::new(message::text(name), message::text(text));
-                exception.traceback = message::text(traceback).lines().map(Into::into).collect();
+                exception.traceback = message::text(traceback)
+                    .lines()
+                    .take(MAX_TRACEBACK_LINES)
+                    .map(Into::into)
+                    .collect();
                 self.heard.exception = Some(exception);
                 // What caused it is still there to be seen.
                 self.meter.sample(&self.budget)?;

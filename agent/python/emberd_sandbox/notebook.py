@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 _CO_COROUTINE = 0x80
-_MAX_VALUE = 1 << 20
+_MAX_VALUE = 500_000
 _OUR_FOLDER = os.path.dirname(__file__)
 
 

@@ -9,6 +9,7 @@ use std::path::Path;
 use anyhow::Context;
 use emberd_proto::Failure;
 use emberd_proto::link::{Greeting, Setup, paths};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::CapabilitySet;
 
 use crate::builder::Builder;
@@ -42,6 +43,8 @@ impl Container {
 
 fn confine(setup: &Setup, link: &UnixStream) -> anyhow::Result<(Option<Cgroup>, Option<Builder>)> {
     rustix::thread::set_no_new_privs(true).context("cannot set no-new-privileges")?;
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
     if let Some(outer) = &setup.wall {
         wall::enter(outer, setup, link)?;
     }

@@ -22,6 +22,8 @@ use crate::server::Replies;
 
 /// Deeper folders are not listed.
 const MAX_DEPTH: usize = 64;
+/// Ends a walk that a running process keeps feeding.
+const MAX_ENTRIES: usize = 1 << 18;
 
 const SAFELY: OFlags = OFlags::NOFOLLOW.union(OFlags::NONBLOCK).union(OFlags::CLOEXEC);
 const FOLDER: OFlags = SAFELY.union(OFlags::DIRECTORY);
@@ -104,9 +106,14 @@ impl Workdir {
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {
+        self.snapshot_within(MAX_ENTRIES).0
+    }
+
+    /// A snapshot that looks at no more than `entries`, and whether that was enough.
+    pub(crate) fn snapshot_within(&self, mut entries: usize) -> (Snapshot, bool) {
         let mut snapshot = Snapshot::default();
-        walk(self.folder.as_fd(), b"", 0, &mut snapshot);
-        snapshot
+        walk(self.folder.as_fd(), b"", 0, &mut entries, &mut snapshot);
+        (snapshot, entries > 0)
     }
 
     /// Brings `known` up to date, and returns what had changed.
@@ -179,8 +186,16 @@ async fn send_contents(file: File, size: u64, replies: &Replies) -> Result<(), L
 }
 
 /// Adds the files below `folder`. What cannot be read, or vanishes meanwhile, is left out.
-fn walk(folder: BorrowedFd, prefix: &[u8], depth: usize, snapshot: &mut Snapshot) {
+fn walk(
+    folder: BorrowedFd,
+    prefix: &[u8],
+    depth: usize,
+    budget: &mut usize,
+    snapshot: &mut Snapshot,
+) {
     for entry in Dir::read_from(folder).into_iter().flatten().map_while(Result::ok) {
+        let Some(left) = budget.checked_sub(1) else { return };
+        *budget = left;
         let name = entry.file_name();
         if matches!(name.to_bytes(), b"." | b".." | b"__pycache__")
             || name.to_bytes().starts_with(DRAFT_PREFIX.as_bytes())
@@ -197,7 +212,7 @@ fn walk(folder: BorrowedFd, prefix: &[u8], depth: usize, snapshot: &mut Snapshot
         } else if depth < MAX_DEPTH
             && let Ok(below) = fs::openat(folder, name, FOLDER, Mode::empty())
         {
-            walk(below.as_fd(), &[&path[..], b"/"].concat(), depth + 1, snapshot);
+            walk(below.as_fd(), &[&path[..], b"/"].concat(), depth + 1, budget, snapshot);
         }
     }
 }

@@ -31,6 +31,16 @@ fn run_time(schedstat: &File) -> Option<Duration> {
     reread(schedstat).ok()?.split(' ').next()?.parse().ok().map(Duration::from_nanos)
 }
 
+/// Whether a process has neither executed a program nor written to memory since it was forked. The
+/// child of a `vfork` is such a one, and reports all of its parent's memory as its own.
+fn is_newborn(stat: &str) -> bool {
+    const FORKED_BUT_NO_EXEC: u64 = 0x40;
+    let fields = stat.rsplit_once(") ").into_iter().flat_map(|(_, rest)| rest.split(' '));
+    let mut numbers = fields.skip(6).map(|field| field.parse::<u64>().unwrap_or(0));
+    let (flags, faults) = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
+    flags & FORKED_BUT_NO_EXEC != 0 && faults < 64
+}
+
 /// A process's own CPU ticks and those of the children that it has reaped, from its `stat` line.
 fn ticks(stat: &str) -> Option<(u64, u64)> {
     // The name in brackets is the user's to choose, and may hold anything.
@@ -88,10 +98,8 @@ impl Processes {
         let (mut anonymous, mut shared, mut tasks, mut claimed) = (0, 0, 0, 0);
         let mut seen = HashMap::new();
         for &pid in &pids {
-            let Some((own, children)) = self.read(&format!("{pid}/stat")).and_then(|it| ticks(&it))
-            else {
-                continue;
-            };
+            let stat = self.read(&format!("{pid}/stat")).unwrap_or_default();
+            let Some((own, children)) = ticks(&stat) else { continue };
             self.observed_ticks += own.saturating_sub(self.seen.get(&pid).copied().unwrap_or(0));
             claimed += own + children;
             seen.insert(pid, own);
@@ -100,6 +108,11 @@ impl Processes {
                 continue;
             };
             tasks += field(&status, "Threads:").unwrap_or(1);
+            if is_newborn(&stat) && field(&status, "Threads:") == Some(1) {
+                continue;
+            }
+            anonymous +=
+                field(&status, "VmPTE:").unwrap_or(0) + field(&status, "VmSwap:").unwrap_or(0);
             // Proportional figures keep pages that forks share from counting twice, but cost more.
             let rollup = (pids.len() > 1).then(|| self.read(&format!("{folder}/smaps_rollup")));
             let rollup = rollup.flatten().unwrap_or_default();

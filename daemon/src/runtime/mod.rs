@@ -130,7 +130,10 @@ impl Blueprint {
             python: python.to_owned(),
             env: env.chain(self.env.iter().cloned()).collect(),
             preload: self.preload.clone(),
-            syscall_filter: syscalls::sandbox_filter(has_cgroup),
+            syscall_filter: syscalls::sandbox_filter(syscalls::Surroundings {
+                has_cgroup,
+                has_writable_grants: writable.clone().next().is_some(),
+            }),
             has_cgroup,
             limits: self.limits,
             writable: writable.map(|mount| mount.target.clone()).collect(),

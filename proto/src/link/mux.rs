@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
@@ -19,6 +19,8 @@ const WINDOW: i64 = 256 << 10;
 const MESSAGE_COST: i64 = 64;
 /// The most channels that an agent may have open toward the daemon.
 const MAX_AGENT_CHANNELS: usize = 256;
+/// The most frames that may wait for an agent which does not read, yet opens channels.
+const MAX_UNSENT: usize = 1 << 16;
 
 #[derive(Debug, Encode, Decode)]
 enum Header {
@@ -71,6 +73,7 @@ pub type Incoming<Out, In> = mpsc::UnboundedReceiver<Channel<Out, In>>;
 struct Shared {
     side: Side,
     frames: mpsc::UnboundedSender<Vec<u8>>,
+    unsent: AtomicUsize,
     table: Mutex<Table>,
     /// Why the link ended, once it has.
     ended: watch::Sender<Option<LinkError>>,
@@ -125,12 +128,13 @@ impl<Out: Encode + 'static, In: Decode<()> + 'static> Link<Out, In> {
         let (frames, unsent) = mpsc::unbounded_channel();
         let (accepted, incoming) = mpsc::unbounded_channel();
         let ended = watch::Sender::new(None);
-        let shared = Arc::new(Shared { side, frames, table: Mutex::default(), ended });
+        let shared =
+            Arc::new(Shared { side, frames, unsent: 0.into(), table: Mutex::default(), ended });
         let link = Self { shared: shared.clone(), types: PhantomData };
         tokio::spawn(async move {
             let error = tokio::select! {
                 biased;
-                Err(error) = write_frames(writer, unsent) => error,
+                Err(error) = write_frames(writer, unsent, &shared.unsent) => error,
                 Err(error) = shared.read_frames(reader, &accepted) => error,
                 error = shared.ended() => error,
             };
@@ -166,7 +170,12 @@ impl Shared {
 
     fn send_header(&self, header: &Header) {
         // A link that has ended tells its users through their channels.
-        let _ = self.frames.send(codec::encode(header).expect("a header is small"));
+        let _ = self.queue(codec::encode(header).expect("a header is small"));
+    }
+
+    fn queue(&self, frame: Vec<u8>) -> Result<(), LinkError> {
+        self.unsent.fetch_add(1, Relaxed);
+        self.frames.send(frame).map_err(|_| self.error())
     }
 
     fn error(&self) -> LinkError {
@@ -229,14 +238,18 @@ impl Shared {
                     return broken("opened a channel with a wrong id");
                 }
                 let theirs = table.outboxes.keys().filter(|&other| other % 2 == id % 2);
-                if self.side == Side::Daemon && theirs.count() >= MAX_AGENT_CHANNELS {
+                if self.side == Side::Daemon
+                    && (theirs.count() >= MAX_AGENT_CHANNELS
+                        || self.unsent.load(Relaxed) > MAX_UNSENT)
+                {
                     return broken("opened too many channels");
                 }
                 return Ok(Some(self.register(&mut table, id)));
             }
             Header::Message(id) => {
                 if let Some(inbox) = table.inboxes.get_mut(&id) {
-                    if inbox.unacknowledged >= WINDOW {
+                    let is_tunnel = self.side == Side::Daemon && id % 2 == Side::Agent as u64;
+                    if inbox.unacknowledged >= WINDOW || (is_tunnel && message.len() > 2 * CHUNK) {
                         return broken("ignored flow control");
                     }
                     inbox.unacknowledged += cost(message.len());
@@ -262,11 +275,14 @@ impl Shared {
 async fn write_frames(
     mut writer: impl AsyncWrite + Unpin,
     mut unsent: mpsc::UnboundedReceiver<Vec<u8>>,
+    count: &AtomicUsize,
 ) -> Result<(), LinkError> {
     while let Some(mut batch) = unsent.recv().await {
+        count.fetch_sub(1, Relaxed);
         while batch.len() < CHUNK
             && let Ok(frame) = unsent.try_recv()
         {
+            count.fetch_sub(1, Relaxed);
             batch.extend(frame);
         }
         writer.write_all(&batch).await.map_err(FrameError::from)?;
@@ -303,7 +319,7 @@ impl<T: Encode> Sender<T> {
             }
         }
         self.outbox.adjust(-cost(length));
-        self.shared.frames.send(frame).map_err(|_| self.shared.error())
+        self.shared.queue(frame)
     }
 
     /// Completes when the peer has stopped reading.

@@ -9,5 +9,6 @@ mod identity;
 mod neighbours;
 mod network;
 mod parent_death;
+mod stalling;
 mod syscalls;
 mod transfer;

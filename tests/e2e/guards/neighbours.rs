@@ -17,9 +17,9 @@ in_every_mode!(
 
 /// What the program that left the traces finds.
 fn every_trace(daemon: &Daemon) -> String {
-    // The watchdog could not count SysV shared memory, so its sandboxes may make none.
-    let shm = if daemon.status().limits == "watchdog" { "" } else { " shm" };
-    format!("bytes module /sandbox /tmp /dev/shm{shm} semaphore messages queue port socket process")
+    // The watchdog could not count SysV objects, so its sandboxes may make none.
+    let sysv = if daemon.status().limits == "watchdog" { "" } else { " shm semaphore messages" };
+    format!("bytes module /sandbox /tmp /dev/shm{sysv} queue port socket process")
 }
 
 fn look_for(name: &str) -> Script {

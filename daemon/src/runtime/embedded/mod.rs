@@ -47,7 +47,9 @@ impl Embedded {
             choice => match cgroup::claim(&home).await {
                 Ok(cgroup) => Some(cgroup),
                 Err(why) if choice == CgroupChoice::Auto => {
-                    tracing::info!("without cgroups, a watchdog enforces the limits: {why:#}");
+                    tracing::warn!(
+                        "without cgroups, a watchdog enforces the limits, loosely: {why:#}"
+                    );
                     None
                 }
                 Err(why) => {
@@ -159,13 +161,10 @@ impl Walls for Namespaces {
     async fn destroy(&self) -> Result<()> {
         // The keeper kills the container when the link closes. It fails if the link already has.
         let _ = self.link.shutdown(std::net::Shutdown::Both);
-        let thawed = self.set_paused(false).await;
-        if thawed.is_ok() {
-            self.keeper.lock().await.wait().await?;
+        // This kills each process itself, so it works even where the agent cannot die.
+        if let Some(cgroup) = &self.cgroup {
+            cgroup.remove().await?;
         }
-        match &self.cgroup {
-            Some(cgroup) => cgroup.remove().await,
-            None => Ok(()),
-        }
+        Ok(self.keeper.lock().await.wait().await.map(drop)?)
     }
 }

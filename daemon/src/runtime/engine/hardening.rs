@@ -32,6 +32,12 @@ pub(super) fn request(
         mounts: Some(mounts.into_iter().map(bind).collect()),
         ..walls(blueprint, memory_bytes.cast_signed())
     };
+    // A volume would be the host's disk, with no limit on it.
+    let volumes =
+        engine.volumes.iter().filter(|path| blueprint.mounts.iter().all(|it| it.target != **path));
+    for volume in volumes {
+        host.tmpfs.get_or_insert_default().entry(volume.clone()).or_insert_with(|| "ro".into());
+    }
     if blueprint.recycles {
         allow_nesting(&mut host, engine.has_apparmor);
     }

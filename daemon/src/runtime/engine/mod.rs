@@ -39,6 +39,8 @@ pub(super) struct Engine {
     image: String,
     /// The image's own `PATH`.
     path: String,
+    /// Where the image asks for volumes.
+    volumes: Vec<String>,
 }
 
 /// The API of the engine at `DOCKER_HOST`, or at the usual place for `choice`.
@@ -76,7 +78,8 @@ impl Engine {
         let (info, version) = tokio::try_join!(api.info(), api.version())?;
         let is_podman = version.components.iter().flatten().any(|it| it.name.contains("Podman"));
         let is_v2 = info.cgroup_version == Some(SystemInfoCgroupVersionEnum::_2);
-        let env = image.config.and_then(|config| config.env).unwrap_or_default();
+        let config = image.config.unwrap_or_default();
+        let env = config.env.unwrap_or_default();
         let path = env.iter().find_map(|variable| variable.strip_prefix("PATH="));
         Ok(Self {
             api,
@@ -86,6 +89,7 @@ impl Engine {
             has_apparmor: info.security_options.iter().flatten().any(|it| it.contains("apparmor")),
             image: image.id.context("the engine gave the image no id")?,
             path: path.unwrap_or("/usr/local/bin:/usr/bin:/bin").to_owned(),
+            volumes: config.volumes.unwrap_or_default(),
         })
     }
 }

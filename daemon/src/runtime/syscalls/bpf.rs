@@ -27,14 +27,23 @@ const IF_AT_LEAST: u32 = BPF_JMP | BPF_JGE;
 
 #[derive(Debug, Clone, PartialEq)]
 pub(super) enum Verdict<'a> {
-    /// Allowed where every test passes, and `EPERM` otherwise.
-    AllowIf(Vec<&'a Test>),
+    Allow(Conditions<'a>),
     Fail(i32),
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(super) struct Conditions<'a> {
+    /// A call that fails any of these gets `EPERM`.
+    pub(super) required: Vec<&'a Test>,
+    /// A call that passes all of one group succeeds without being made.
+    pub(super) ignored: Vec<&'a [Test]>,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
 pub(super) struct Test {
     argument: u32,
+    #[serde(default)]
+    high_half: bool,
     mask: Option<u32>,
     #[serde(flatten)]
     values: Values,
@@ -106,16 +115,25 @@ fn search(ranges: &[(u32, &Verdict)]) -> Vec<Instruction> {
 fn decide(verdict: &Verdict) -> Vec<Instruction> {
     match verdict {
         Verdict::Fail(errno) => vec![fail(*errno)],
-        Verdict::AllowIf(tests) => {
+        Verdict::Allow(Conditions { required, ignored }) => {
             let allow = statement(BPF_RET, libc::SECCOMP_RET_ALLOW);
-            tests.iter().flat_map(|test| check(test)).chain([allow]).collect()
+            let checks = required.iter().flat_map(|test| check(test, fail(libc::EPERM)));
+            checks.chain(ignored.iter().flat_map(|group| ignore(group))).chain([allow]).collect()
         }
     }
 }
 
-/// Ends in a refusal, which a call that passes `test` jumps over.
-fn check(test: &Test) -> Vec<Instruction> {
-    let mut program = vec![statement(LOAD, ARGUMENTS + 8 * test.argument)];
+fn ignore(group: &[Test]) -> Vec<Instruction> {
+    group.iter().rfold(vec![fail(0)], |rest, test| {
+        let skip = statement(JUMP, u32::try_from(rest.len()).expect("programs are short"));
+        [check(test, skip), rest].concat()
+    })
+}
+
+/// Ends in `otherwise`, which a call that passes `test` jumps over.
+fn check(test: &Test, otherwise: Instruction) -> Vec<Instruction> {
+    let mut program =
+        vec![statement(LOAD, ARGUMENTS + 8 * test.argument + 4 * u32::from(test.high_half))];
     program.extend(test.mask.map(|mask| statement(AND, mask)));
     let (Values::OneOf(values) | Values::NoneOf(values)) = &test.values;
     for (&value, remaining) in values.iter().zip((0..values.len()).rev()) {
@@ -124,7 +142,7 @@ fn check(test: &Test) -> Vec<Instruction> {
             Values::NoneOf(_) => instruction(IF_EQUAL, value, remaining, (remaining == 0).into()),
         });
     }
-    program.push(fail(libc::EPERM));
+    program.push(otherwise);
     program
 }
 
@@ -139,7 +157,7 @@ pub(super) mod tests {
     }
 
     /// Runs `program` as the kernel would.
-    pub(crate) fn evaluate(program: &[u8], abi: u32, call: u32, arguments: &[u32]) -> u32 {
+    pub(crate) fn evaluate(program: &[u8], abi: u32, call: u32, arguments: &[u64]) -> u32 {
         let mut rest = program.as_chunks::<8>().0;
         let mut register = 0;
         loop {
@@ -150,7 +168,10 @@ pub(super) mod tests {
             match (u16::from_ne_bytes([a, b]).into(), value) {
                 (LOAD, NUMBER) => register = call,
                 (LOAD, ABI) => register = abi,
-                (LOAD, offset) => register = arguments[(offset - ARGUMENTS) as usize / 8],
+                (LOAD, offset) => {
+                    let argument = arguments[(offset - ARGUMENTS) as usize / 8];
+                    register = u32::try_from(argument >> (offset % 8 * 8) & 0xffff_ffff).unwrap();
+                }
                 (AND, mask) => register &= mask,
                 (JUMP, far) => skip = far as usize,
                 (IF_EQUAL, _) => skip = branch(register == value),
@@ -164,7 +185,8 @@ pub(super) mod tests {
 
     #[test]
     fn a_program_too_long_for_short_jumps_is_still_right() {
-        let verdicts = (0..900).step_by(2).map(|call| (call, Verdict::AllowIf(Vec::new())));
+        let verdicts =
+            (0..900).step_by(2).map(|call| (call, Verdict::Allow(Conditions::default())));
         let program = compile(&verdicts.collect());
         for call in 0..1000 {
             let expected =

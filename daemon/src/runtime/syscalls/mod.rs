@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::json;
 use syscalls::Sysno;
 
-use self::bpf::{Test, Verdict};
+use self::bpf::{Conditions, Test, Verdict};
 
 static POLICY: LazyLock<Policy> = LazyLock::new(|| {
     toml::from_str(include_str!("../../../../agent/syscalls.toml")).expect("the policy is tested")
@@ -20,6 +20,7 @@ static POLICY: LazyLock<Policy> = LazyLock::new(|| {
 struct Policy {
     allow: Vec<Rule>,
     restrict: Vec<Restriction>,
+    ignore: Vec<Exemption>,
     refuse: Vec<Rule>,
     container: Vec<Rule>,
 }
@@ -37,37 +38,52 @@ struct Rule {
 #[derive(Deserialize)]
 struct Restriction {
     calls: Vec<String>,
+    #[serde(default)]
+    only_with_writable_grants: bool,
     #[serde(flatten)]
     test: Test,
+}
+
+#[derive(Deserialize)]
+struct Exemption {
+    calls: Vec<String>,
+    when: Vec<Test>,
 }
 
 fn numbers(calls: &[String]) -> impl Iterator<Item = u32> {
     calls.iter().filter_map(|name| name.parse().ok()).map(|call: Sysno| call.id().cast_unsigned())
 }
 
-fn sandbox_verdicts(has_cgroup: bool) -> BTreeMap<u32, Verdict<'static>> {
-    let mut verdicts = BTreeMap::new();
-    for rule in POLICY.allow.iter().filter(|rule| has_cgroup || !rule.needs_cgroup) {
-        verdicts.extend(numbers(&rule.calls).map(|call| (call, Verdict::AllowIf(Vec::new()))));
+/// What a container has that changes the policy.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Surroundings {
+    pub(super) has_cgroup: bool,
+    pub(super) has_writable_grants: bool,
+}
+
+fn sandbox_verdicts(surroundings: Surroundings) -> BTreeMap<u32, Verdict<'static>> {
+    let mut allowed: BTreeMap<u32, Conditions> = BTreeMap::new();
+    for rule in POLICY.allow.iter().filter(|rule| surroundings.has_cgroup || !rule.needs_cgroup) {
+        allowed.extend(numbers(&rule.calls).map(|call| (call, Conditions::default())));
     }
     for rule in &POLICY.restrict {
-        for call in numbers(&rule.calls) {
-            if let Verdict::AllowIf(tests) =
-                verdicts.entry(call).or_insert(Verdict::AllowIf(vec![]))
-            {
-                tests.push(&rule.test);
-            }
+        if surroundings.has_writable_grants || !rule.only_with_writable_grants {
+            numbers(&rule.calls)
+                .for_each(|call| allowed.entry(call).or_default().required.push(&rule.test));
         }
     }
-    for rule in &POLICY.refuse {
-        verdicts.extend(numbers(&rule.calls).map(|call| (call, Verdict::Fail(libc::EPERM))));
+    for rule in &POLICY.ignore {
+        numbers(&rule.calls)
+            .for_each(|call| allowed.entry(call).or_default().ignored.push(&rule.when));
     }
-    verdicts
+    let refused = POLICY.refuse.iter().flat_map(|rule| numbers(&rule.calls));
+    let allowed = allowed.into_iter().map(|(call, conditions)| (call, Verdict::Allow(conditions)));
+    allowed.chain(refused.map(|call| (call, Verdict::Fail(libc::EPERM)))).collect()
 }
 
 /// The filter that each runner installs.
-pub(super) fn sandbox_filter(has_cgroup: bool) -> Vec<u8> {
-    bpf::compile(&sandbox_verdicts(has_cgroup))
+pub(super) fn sandbox_filter(surroundings: Surroundings) -> Vec<u8> {
+    bpf::compile(&sandbox_verdicts(surroundings))
 }
 
 /// Whatever a sandbox or the agent may call. The sandbox's own filter tests the arguments.
@@ -83,7 +99,9 @@ fn container_calls() -> Vec<String> {
 /// The filter around a whole embedded container.
 pub(super) fn container_filter() -> Vec<u8> {
     let calls = container_calls();
-    bpf::compile(&numbers(&calls).map(|call| (call, Verdict::AllowIf(Vec::new()))).collect())
+    bpf::compile(
+        &numbers(&calls).map(|call| (call, Verdict::Allow(Conditions::default()))).collect(),
+    )
 }
 
 /// The same as an engine's seccomp profile, for a container in which namespaces nest.
@@ -101,8 +119,10 @@ mod tests {
     use super::bpf::tests::{ALLOWED, evaluate, failing};
     use super::*;
 
-    fn verdict(call: Sysno, arguments: &[u32]) -> u32 {
-        evaluate(&sandbox_filter(true), bpf::ARCHITECTURE, call.id().cast_unsigned(), arguments)
+    const GRANTED: Surroundings = Surroundings { has_cgroup: true, has_writable_grants: true };
+
+    fn verdict(call: Sysno, arguments: &[u64]) -> u32 {
+        evaluate(&sandbox_filter(GRANTED), bpf::ARCHITECTURE, call.id().cast_unsigned(), arguments)
     }
 
     #[test]
@@ -110,8 +130,12 @@ mod tests {
     fn every_name_is_a_call_and_has_one_kind_of_rule() {
         let rules = POLICY.allow.iter().chain(&POLICY.refuse);
         let mut names: Vec<_> = rules.flat_map(|rule| &rule.calls).collect();
-        let restricted: std::collections::BTreeSet<_> =
-            POLICY.restrict.iter().flat_map(|rule| &rule.calls).collect();
+        let restricted: std::collections::BTreeSet<_> = POLICY
+            .restrict
+            .iter()
+            .filter(|rule| !rule.only_with_writable_grants)
+            .flat_map(|rule| &rule.calls)
+            .collect();
         names.extend(restricted);
         // The ARM table's name for newfstatat.
         names.retain(|name| *name != "fstatat");
@@ -123,12 +147,12 @@ mod tests {
 
     #[test]
     fn the_compiled_filter_agrees_with_the_policy_on_every_number() {
-        let (verdicts, filter) = (sandbox_verdicts(true), sandbox_filter(true));
+        let (verdicts, filter) = (sandbox_verdicts(GRANTED), sandbox_filter(GRANTED));
         let x32 = 0x4000_0000;
         for call in (0..1024).chain(x32..x32 + 600).chain([u32::MAX]) {
             let expected = match verdicts.get(&call) {
-                Some(Verdict::AllowIf(tests)) if tests.is_empty() => ALLOWED,
-                Some(Verdict::AllowIf(_)) => continue,
+                Some(Verdict::Allow(conditions)) if *conditions == Conditions::default() => ALLOWED,
+                Some(Verdict::Allow(_)) => continue,
                 Some(Verdict::Fail(errno)) => failing(*errno),
                 None => failing(libc::ENOSYS),
             };
@@ -140,7 +164,7 @@ mod tests {
     #[test]
     fn every_test_of_a_restricted_call_must_pass() {
         let refused = failing(libc::EPERM);
-        let cloexec = libc::SOCK_CLOEXEC.cast_unsigned();
+        let cloexec = u64::from(libc::SOCK_CLOEXEC.cast_unsigned());
         assert_eq!(verdict(Sysno::socket, &[2, 1 | cloexec, 6]), ALLOWED);
         assert_eq!(verdict(Sysno::socket, &[10, 2, 0]), ALLOWED);
         for arguments in [[17, 2, 0], [2, 3 | cloexec, 6], [2, 1, 132]] {
@@ -151,5 +175,19 @@ mod tests {
         assert_eq!(verdict(Sysno::ioctl, &[0, 0x5401]), ALLOWED);
         assert_eq!(verdict(Sysno::ioctl, &[0, 0x5412]), refused);
         assert_eq!(verdict(Sysno::ioctl, &[0, 0x5423]), refused);
+        assert_eq!(verdict(Sysno::openat, &[0, 0, 0o100, 0o755]), ALLOWED);
+        assert_eq!(verdict(Sysno::openat, &[0, 0, 0o100, 0o4755]), refused);
+    }
+
+    #[test]
+    fn a_call_is_ignored_only_where_its_whole_group_of_tests_passes() {
+        for ignored in [[0, 4, 8], [0, 4, 1 << 32]] {
+            assert_eq!(verdict(Sysno::prlimit64, &ignored), failing(0));
+        }
+        for made in [[0, 4, 0], [0, 7, 8]] {
+            assert_eq!(verdict(Sysno::prlimit64, &made), ALLOWED);
+        }
+        assert_eq!(verdict(Sysno::setsockopt, &[3, 1, 13]), failing(0));
+        assert_eq!(verdict(Sysno::setsockopt, &[3, 6, 13]), ALLOWED);
     }
 }
