@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 use std::{env, fmt, fs};
 
 use emberd_proto::socket::DaemonStatus;
@@ -40,6 +41,35 @@ pub(super) fn is_chosen(entry: &Entry, daemon: &DaemonStatus) -> bool {
         Origin::Default => false,
         Origin::File(path) => daemon.auto_started || !path.starts_with("/etc/emberd"),
         _ => true,
+    }
+}
+
+/// The settings that travel with a request, where the client chose them.
+#[derive(Debug, Clone)]
+pub(super) struct Choices {
+    pub(super) profile: Option<String>,
+    pub(super) timeout: Option<Duration>,
+    pub(super) memory_bytes: Option<u64>,
+}
+
+impl Choices {
+    /// `usual_profile` is the one that the daemon takes where none is chosen.
+    pub(super) fn new(loaded: &Loaded, daemon: &DaemonStatus, usual_profile: &str) -> Self {
+        let chosen = |key: &str| loaded.entry(key).filter(|entry| is_chosen(entry, daemon));
+        let profile = chosen("profile").and(loaded.settings.profile.clone());
+        let name = profile.as_deref().unwrap_or(usual_profile);
+        // Within the files, a profile's own limit is the more particular.
+        let applies = |key| {
+            chosen(key).is_some_and(|entry| {
+                !matches!(entry.origin, Origin::File(_))
+                    || loaded.entry(&format!("profiles.{name}.{key}")).is_none()
+            })
+        };
+        Self {
+            timeout: applies("timeout").then_some(loaded.settings.limits.timeout),
+            memory_bytes: applies("memory").then_some(loaded.settings.limits.memory_bytes),
+            profile,
+        }
     }
 }
 

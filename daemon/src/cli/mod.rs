@@ -7,12 +7,16 @@ mod completions;
 mod config;
 mod connect;
 mod image;
+mod mcp;
+mod repl;
 mod report;
 mod run;
 mod serve;
+mod sessions;
 mod status;
 mod stdio;
 mod stop;
+mod tether;
 
 use std::process::ExitCode;
 
@@ -31,10 +35,16 @@ struct Cli {
 enum Command {
     /// Run a script in a fresh sandbox
     Run(run::Args),
+    /// Start an interactive session
+    Repl(repl::Args),
+    /// Serve the Model Context Protocol over stdio
+    Mcp(mcp::Args),
     /// Run the daemon in the foreground
     Serve(serve::Args),
     /// Show what the daemon is doing
     Status(status::Args),
+    /// List the live sessions
+    Sessions(sessions::Args),
     /// Stop the daemon
     Stop,
     /// Show the effective settings, and where each comes from
@@ -61,6 +71,9 @@ fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
         Command::Run(args) => return block_on(run::run(args)),
         Command::Status(args) => return block_on(status::run(args)),
+        Command::Repl(args) => return block_on(repl::run(args)),
+        Command::Mcp(args) => block_on(mcp::run(args)),
+        Command::Sessions(args) => block_on(sessions::run(args)),
         Command::Serve(args) => serve::run(args),
         Command::Stop => block_on(stop::run()),
         Command::Config(args) => config::run(args),

@@ -8,7 +8,7 @@ use anyhow::Result;
 use emberd_proto::socket::{DaemonStatus, PoolStatus};
 use serde_json::{Map, Value, json};
 
-use super::{connect, report, stdio};
+use super::{connect, report, sessions, stdio};
 use crate::config::{self, Sources};
 
 #[derive(Debug, clap::Args)]
@@ -47,11 +47,9 @@ fn counts(pool: &PoolStatus) -> [(&'static str, u32); 6] {
 fn to_text(status: &DaemonStatus, socket: &Path) -> Result<String> {
     let DaemonStatus { version, pid, runtime, reuse, limits, python_version, .. } = status;
     let starter = if status.auto_started { "a client" } else { "`emberd serve`" };
-    let seconds = status.uptime.as_secs();
-    let (hours, minutes, seconds) = (seconds / 3600, seconds / 60 % 60, seconds % 60);
     let mut text = String::new();
     writeln!(text, "daemon   emberd {version}, pid {pid}, started by {starter}")?;
-    writeln!(text, "uptime   {hours}:{minutes:02}:{seconds:02}")?;
+    writeln!(text, "uptime   {}", sessions::clock(status.uptime))?;
     writeln!(text, "socket   {}", socket.display())?;
     writeln!(text, "runtime  {runtime}\nreuse    {reuse}\nlimits   {limits}")?;
     writeln!(text, "python   {python_version}")?;

@@ -14,7 +14,7 @@ use emberd_proto::socket::DaemonStatus;
 use emberd_proto::units::Size;
 
 use crate::cli::compare;
-use crate::config::{Loaded, Origin, Sources};
+use crate::config::{Loaded, Sources};
 
 #[derive(Debug, clap::Args)]
 #[command(override_usage = "emberd run [OPTIONS] <FILE | -c CODE> [-- ARGS]...")]
@@ -94,18 +94,11 @@ impl Args {
 
 /// Puts in `request` the settings that the client chose, and leaves the rest to the daemon.
 pub(super) fn apply_settings(request: &mut RunRequest, loaded: &Loaded, daemon: &DaemonStatus) {
-    let chosen = |key: &str| loaded.entry(key).filter(|entry| compare::is_chosen(entry, daemon));
-    request.profile = chosen("profile").and(loaded.settings.profile.clone());
-    let profile = request.profile.as_deref().unwrap_or("default");
-    // Within the files, a profile's own limit is the more particular.
-    let applies = |key| {
-        chosen(key).is_some_and(|entry| {
-            !matches!(entry.origin, Origin::File(_))
-                || loaded.entry(&format!("profiles.{profile}.{key}")).is_none()
-        })
-    };
-    request.timeout = applies("timeout").then_some(loaded.settings.limits.timeout);
-    request.memory_bytes = applies("memory").then_some(loaded.settings.limits.memory_bytes);
+    compare::Choices {
+        profile: request.profile,
+        timeout: request.timeout,
+        memory_bytes: request.memory_bytes,
+    } = compare::Choices::new(loaded, daemon, "default");
 }
 
 fn read_script(path: &Path) -> Result<Vec<u8>> {

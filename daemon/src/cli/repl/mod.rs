@@ -1,0 +1,186 @@
+//! `emberd repl`
+
+mod input;
+mod source;
+
+use std::fs::{self, File};
+use std::future::pending;
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use emberd_proto::session::{
+    Cell, CellOutcome, SessionOptions, SessionReply, SessionRequest, State,
+};
+use emberd_proto::{ClientError, Event, FailureKind, Image, Status};
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::input::Input;
+use super::tether::Tether;
+use super::{report, stdio};
+use crate::config::{self, Sources};
+
+#[derive(Debug, clap::Args)]
+pub(super) struct Args {
+    /// The kind of sandbox to use
+    #[arg(long, value_name = "NAME")]
+    profile: Option<String>,
+    /// Limit each cell's wall-clock time
+    #[arg(long, value_name = "SECONDS", allow_negative_numbers = true)]
+    timeout: Option<String>,
+    /// Limit the memory
+    #[arg(long, value_name = "MB", allow_negative_numbers = true)]
+    memory: Option<String>,
+    /// Save figures in this folder
+    #[arg(long, value_name = "DIR", default_value = ".")]
+    out: PathBuf,
+}
+
+pub(super) async fn run(args: Args) -> Result<ExitCode> {
+    let flags = [("profile", args.profile), ("timeout", args.timeout), ("memory", args.memory)];
+    let flags = flags.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+    let sources = Sources { flags, ..Sources::default() };
+    let loaded = config::load(&sources)?;
+    let tether = Tether::open(&sources, &loaded).await?;
+    let mut repl = Repl { tether, out: args.out, is_interactive: false };
+    let (mut id, profile) = repl.create().await?;
+    let mut input = Input::open(&loaded.settings.state_dir)?;
+    repl.is_interactive = input.is_terminal();
+    if repl.is_interactive {
+        repl.greet(profile).await?;
+    }
+
+    let mut has_failed = false;
+    while let Some(code) = input.next_cell()? {
+        if matches!(code.trim(), "exit" | "exit()" | "quit" | "quit()") {
+            break;
+        }
+        let cell = Cell { session: Some(id.clone()), code, ..Cell::default() };
+        match repl.ask(SessionRequest::Execute(cell)).await {
+            Ok(SessionReply::Cell(cell)) => has_failed |= !show(&cell)?,
+            Ok(_) => bail!(ClientError::Unexpected),
+            Err(ClientError::Failed(failure)) if repl.is_interactive => {
+                report::note(&failure);
+                if matches!(failure.kind, FailureKind::Expired | FailureKind::NotFound) {
+                    (id, _) = repl.create().await?;
+                    report::note("that did not run; this is a new, empty session");
+                }
+            }
+            Err(error) => bail!(error),
+        }
+    }
+    Ok(if has_failed && !repl.is_interactive { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+struct Repl {
+    tether: Tether,
+    out: PathBuf,
+    is_interactive: bool,
+}
+
+impl Repl {
+    /// Makes a session, and returns its id and profile.
+    async fn create(&mut self) -> Result<(String, String)> {
+        let options =
+            SessionOptions { idle_timeout: Some(Duration::MAX), ..SessionOptions::default() };
+        match self.ask(SessionRequest::Create { id: None, options }).await? {
+            SessionReply::Session(session) => Ok((session.id, session.profile)),
+            _ => bail!(ClientError::Unexpected),
+        }
+    }
+
+    async fn greet(&mut self, profile: String) -> Result<()> {
+        let request = SessionRequest::Describe { profile: Some(profile) };
+        if let SessionReply::Profile(profile) = self.ask(request).await? {
+            let (python, name) = (profile.python_version, profile.name);
+            report::note(format!("Python {python} in a sandbox, profile {name}. Ctrl-D leaves."));
+        }
+        Ok(())
+    }
+
+    /// Shows events as they come. At a terminal, Ctrl-C cancels the request.
+    async fn ask(&mut self, mut request: SessionRequest) -> Result<SessionReply, ClientError> {
+        self.tether.terms.apply(&mut request);
+        let interrupts = self.is_interactive.then(|| signal(SignalKind::interrupt()));
+        let interrupts = interrupts.transpose().map_err(ClientError::Input)?;
+        let cancel = async {
+            let Some(mut interrupts) = interrupts else { return pending().await };
+            interrupts.recv().await;
+            // The terminal has echoed `^C`.
+            let _ = complain(b"\n");
+        };
+        let mut is_mid_line = false;
+        let on_event = |event| {
+            if let Event::Stdout(bytes) | Event::Stderr(bytes) = &event {
+                is_mid_line = !bytes.ends_with(b"\n");
+            }
+            show_event(event, &self.out)
+        };
+        let reply = self.tether.client.session(request, tokio::io::empty(), on_event, cancel).await;
+        // The prompt would wipe an unfinished line.
+        if is_mid_line && self.is_interactive {
+            complain(b"\n").map_err(ClientError::Output)?;
+        }
+        reply
+    }
+}
+
+fn complain(text: &[u8]) -> io::Result<()> {
+    stdio::write_all(io::stderr().as_fd(), text)
+}
+
+fn show_event(event: Event, out: &Path) -> io::Result<()> {
+    match event {
+        Event::Stdout(bytes) => stdio::print(bytes)?,
+        Event::Stderr(bytes) => complain(&bytes)?,
+        Event::Progress(line) => report::note(line),
+        Event::Image(image) => match save(&image, out) {
+            Ok(path) => report::note(format!("saved {}", path.display())),
+            Err(error) => report::note(format!("cannot save a figure: {error:#}")),
+        },
+        _ => {}
+    }
+    Ok(())
+}
+
+/// Shows a cell's value or error, and returns whether it succeeded.
+fn show(cell: &CellOutcome) -> io::Result<bool> {
+    let outcome = &cell.outcome;
+    if let Some(value) = &cell.value {
+        stdio::print(format!("{value}\n"))?;
+    }
+    let traceback = outcome.error.as_ref().map_or(&[][..], |error| &error.traceback);
+    traceback.iter().try_for_each(|line| complain(format!("{line}\n").as_bytes()))?;
+    outcome.limits_hit.iter().for_each(report::note);
+    if outcome.status != Status::Ok && traceback.is_empty() && outcome.limits_hit.is_empty() {
+        match &outcome.error {
+            Some(error) => report::note(format!("{}: {}", error.name, error.message)),
+            None => report::note(format!("the cell ended with code {}", outcome.exit_code())),
+        }
+    }
+    if cell.state == State::Lost {
+        report::note("Python ended, so the variables are gone");
+    }
+    Ok(outcome.status == Status::Ok)
+}
+
+/// Writes `image` under the first name that is free.
+fn save(image: &Image, folder: &Path) -> Result<PathBuf> {
+    fs::create_dir_all(folder).with_context(|| folder.display().to_string())?;
+    // The sandbox names the format, and must not choose any other kind of file.
+    let extension =
+        ["jpeg", "svg"].into_iter().find(|known| *known == image.format).unwrap_or("png");
+    let mut number = 0;
+    loop {
+        number += 1;
+        let path = folder.join(format!("figure-{number}.{extension}"));
+        match File::create_new(&path).and_then(|mut file| file.write_all(&image.data)) {
+            Ok(()) => return Ok(path),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            Err(error) => return Err(error).with_context(|| path.display().to_string()),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! `emberd sessions`
+
+use std::future::pending;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use emberd_proto::session::{SessionInfo, SessionReply, SessionRequest};
+use serde_json::{Map, json};
+
+use super::{connect, report, stdio};
+use crate::config::{self, Sources};
+use crate::json::timestamp;
+
+const HEADINGS: [&str; 6] = ["ID", "PROFILE", "STATE", "CELLS", "AGE", "IDLE"];
+
+#[derive(Debug, clap::Args)]
+pub(super) struct Args {
+    /// Print JSON instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) async fn run(args: Args) -> Result<()> {
+    let loaded = config::load(&Sources::default())?;
+    let sessions = if let Some((mut client, _)) = connect::running(&loaded).await? {
+        let request = SessionRequest::List { include_ended: false };
+        match client.session(request, tokio::io::empty(), |_| Ok(()), pending()).await? {
+            SessionReply::Sessions(sessions) => sessions,
+            _ => bail!("the daemon did not list its sessions"),
+        }
+    } else {
+        report::note(connect::none_running(&loaded));
+        Vec::new()
+    };
+    if args.json {
+        let entry = |session: &SessionInfo| {
+            let fields = json!({
+                "created_at": timestamp(session.created_at),
+                "last_activity": timestamp(session.last_used),
+                "is_busy": session.is_busy,
+                "is_paused": session.is_paused,
+                "execution_count": session.execution_count,
+                "profile": session.profile,
+            });
+            (session.id.clone(), fields)
+        };
+        let by_id: Map<_, _> = sessions.iter().map(entry).collect();
+        Ok(stdio::print_json(&json!({"sessions": by_id, "total": sessions.len()}))?)
+    } else {
+        Ok(stdio::print(table(&sessions))?)
+    }
+}
+
+fn table(sessions: &[SessionInfo]) -> String {
+    let rows: Vec<_> =
+        [HEADINGS.map(String::from)].into_iter().chain(sessions.iter().map(row)).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let widths: [usize; HEADINGS.len()] = std::array::from_fn(width);
+    let line = |row: &[String; HEADINGS.len()]| {
+        let cells: Vec<_> =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        cells.join("  ").trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+fn row(session: &SessionInfo) -> [String; HEADINGS.len()] {
+    let since = |time: std::time::SystemTime| clock(time.elapsed().unwrap_or_default());
+    let (state, idle) = match session {
+        SessionInfo { is_busy: true, .. } => ("busy", "-".into()),
+        SessionInfo { is_paused: true, .. } => ("paused", since(session.last_used)),
+        _ => ("idle", since(session.last_used)),
+    };
+    let (id, profile) = (session.id.clone(), session.profile.clone());
+    [
+        id,
+        profile,
+        state.into(),
+        session.execution_count.to_string(),
+        since(session.created_at),
+        idle,
+    ]
+}
+
+/// `time` as H:MM:SS.
+pub(super) fn clock(time: Duration) -> String {
+    let seconds = time.as_secs();
+    format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60)
+}

@@ -1,0 +1,223 @@
+//! One request from a client, and the session operations that tools and resources are made of.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use emberd_proto::session::{
+    ProfileInfo, SessionInfo, SessionOptions, SessionReply, SessionRequest,
+};
+use emberd_proto::{Event, Failure, FailureKind, Output, OutputFile};
+use tokio_util::sync::CancellationToken;
+
+use super::Backend;
+use super::connection::{Change, Connection, Turn};
+use super::progress::Progress;
+
+pub(super) struct Call {
+    backend: Arc<dyn Backend>,
+    /// Absent over HTTP.
+    pub(super) connection: Option<Arc<Connection>>,
+    cancel: CancellationToken,
+    pub(super) progress: Progress,
+}
+
+/// A sandbox whose earlier calls are done.
+pub(super) struct Sandbox {
+    pub(super) id: String,
+    /// Whether this call made it.
+    pub(super) is_new: bool,
+    _turn: Option<Turn>,
+}
+
+/// Part of a file, and the size of the whole.
+pub(super) struct Part {
+    pub(super) bytes: Vec<u8>,
+    pub(super) file_size: u64,
+}
+
+pub(super) fn unexpected() -> Failure {
+    Failure::internal("the daemon's reply does not answer the request")
+}
+
+pub(super) fn needs_id() -> Failure {
+    Failure::invalid("the argument `sandbox_id` is missing")
+        .with_hint("over HTTP only a sandbox from create_sandbox outlives a call: pass its id")
+}
+
+impl Call {
+    pub(super) fn new(
+        backend: Arc<dyn Backend>,
+        connection: Option<Arc<Connection>>,
+        cancel: CancellationToken,
+    ) -> Self {
+        Self { backend, connection, cancel, progress: Progress::default() }
+    }
+
+    /// Makes a request, and collects its events.
+    pub(super) async fn ask(
+        &self,
+        request: SessionRequest,
+        input: Vec<u8>,
+    ) -> Result<(SessionReply, Output), Failure> {
+        let mut output = Output::default();
+        let mut on_event = |event| {
+            self.progress.note(&event);
+            output.push(event);
+        };
+        let reply = self.backend.session(request, input, &mut on_event, self.cancel.clone()).await;
+        Ok((reply?, output))
+    }
+
+    /// As [`Self::ask`], and says what to do if the sandbox `id` is not there.
+    pub(super) async fn ask_in(
+        &self,
+        id: &str,
+        request: SessionRequest,
+        input: Vec<u8>,
+    ) -> Result<(SessionReply, Output), Failure> {
+        match self.ask(request, input).await {
+            Err(failure) => Err(self.explain(id, failure).await),
+            answer => answer,
+        }
+    }
+
+    async fn explain(&self, id: &str, failure: Failure) -> Failure {
+        let is_gone = match failure.kind {
+            FailureKind::Expired => true,
+            // What is missing may be a file.
+            FailureKind::NotFound => {
+                self.ask(SessionRequest::Get { id: id.to_owned() }, Vec::new()).await.is_err()
+            }
+            _ => return failure,
+        };
+        if !is_gone {
+            return failure.with_hint("list_files shows the sandbox's files");
+        }
+        if let Some(connection) = &self.connection {
+            connection.note_gone(id);
+            if connection.own == id {
+                return failure.with_hint(
+                    "its variables, files and packages are gone; the next call without a \
+                     sandbox_id starts an empty sandbox",
+                );
+            }
+        }
+        failure.with_hint("create_sandbox makes a new one, and list_sandboxes shows the live ones")
+    }
+
+    /// The sandbox `id`, or else the connection's own, which is made on first use.
+    pub(super) async fn sandbox(&self, id: Option<String>) -> Result<Sandbox, Failure> {
+        let Some(connection) = &self.connection else {
+            return Ok(Sandbox { id: id.ok_or_else(needs_id)?, is_new: false, _turn: None });
+        };
+        let is_implied = id.is_none();
+        let id = id.unwrap_or_else(|| connection.own.clone());
+        let turn = self.cancel.run_until_cancelled(connection.turn(&id)).await;
+        let turn = turn.ok_or_else(|| Failure::unavailable("the call was cancelled"))?;
+        let is_new = is_implied && !connection.own_exists();
+        if is_new {
+            let options =
+                SessionOptions { idle_timeout: Some(Duration::MAX), ..SessionOptions::default() };
+            self.create(Some(id.clone()), options).await?;
+        }
+        Ok(Sandbox { id, is_new, _turn: Some(turn) })
+    }
+
+    pub(super) async fn create(
+        &self,
+        id: Option<String>,
+        options: SessionOptions,
+    ) -> Result<SessionInfo, Failure> {
+        match self.ask(SessionRequest::Create { id, options }, Vec::new()).await {
+            Ok((SessionReply::Session(session), _)) => {
+                if let Some(connection) = &self.connection {
+                    connection.note_made(&session.id);
+                }
+                Ok(session)
+            }
+            Ok(_) => Err(unexpected()),
+            Err(failure) if failure.kind == FailureKind::Busy => {
+                Err(failure.with_hint("free one with remove_sandbox, or try again later"))
+            }
+            Err(failure) => Err(failure),
+        }
+    }
+
+    pub(super) async fn describe(&self, profile: Option<String>) -> Result<ProfileInfo, Failure> {
+        match self.ask(SessionRequest::Describe { profile }, Vec::new()).await? {
+            (SessionReply::Profile(profile), _) => Ok(profile),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// The client's sandboxes: over stdio, those that it made.
+    pub(super) async fn sandboxes(&self, include_ended: bool) -> Result<Vec<SessionInfo>, Failure> {
+        let connection = self.connection.as_deref();
+        if connection.is_some_and(|connection| !connection.has_made_any()) {
+            return Ok(Vec::new());
+        }
+        let (reply, _) = self.ask(SessionRequest::List { include_ended }, Vec::new()).await?;
+        let SessionReply::Sessions(mut sessions) = reply else { return Err(unexpected()) };
+        sessions.retain(|session| connection.is_none_or(|it| it.has_made(&session.id)));
+        Ok(sessions)
+    }
+
+    /// The files below `folder`, and whether that is all of them.
+    pub(super) async fn files(
+        &self,
+        id: &str,
+        folder: Option<Vec<u8>>,
+    ) -> Result<(Vec<OutputFile>, bool), Failure> {
+        let request = SessionRequest::ListFiles { id: id.to_owned(), folder };
+        match self.ask_in(id, request, Vec::new()).await? {
+            (SessionReply::Listed { complete }, output) => Ok((output.files, complete)),
+            _ => Err(unexpected()),
+        }
+    }
+
+    pub(super) async fn write(&self, id: &str, path: &str, data: Vec<u8>) -> Result<(), Failure> {
+        let size = Some(data.len() as u64);
+        let request = SessionRequest::WriteFile { id: id.to_owned(), path: path.into(), size };
+        self.ask_in(id, request, data).await?;
+        self.files_changed();
+        Ok(())
+    }
+
+    /// The bytes of a file that lie in `range`. Reads no further than that.
+    pub(super) async fn read(
+        &self,
+        id: &str,
+        path: &[u8],
+        range: Range<u64>,
+    ) -> Result<Part, Failure> {
+        let request = SessionRequest::ReadFile { id: id.to_owned(), path: path.to_vec() };
+        let enough = self.cancel.child_token();
+        let (mut part, mut position) = (Part { bytes: Vec::new(), file_size: 0 }, 0);
+        let mut on_event = |event| match event {
+            Event::File { size, .. } => part.file_size = size,
+            Event::FileData(chunk) => {
+                let [start, end] = [range.start, range.end].map(|edge| {
+                    let ahead = usize::try_from(edge.saturating_sub(position));
+                    ahead.unwrap_or(usize::MAX).min(chunk.len())
+                });
+                part.bytes.extend(&chunk[start..end]);
+                position += chunk.len() as u64;
+                if position >= range.end && position < part.file_size {
+                    enough.cancel();
+                }
+            }
+            _ => {}
+        };
+        match self.backend.session(request, Vec::new(), &mut on_event, enough.clone()).await {
+            Err(failure) if position < range.end => Err(self.explain(id, failure).await),
+            _ => Ok(part),
+        }
+    }
+
+    pub(super) fn files_changed(&self) {
+        if let Some(connection) = &self.connection {
+            connection.announce(Change::Resources);
+        }
+    }
+}

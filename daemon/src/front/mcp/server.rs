@@ -1,0 +1,187 @@
+//! The protocol's requests.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use rmcp::model::{
+    CallToolRequestParams, CallToolResponse, Implementation, ListResourceTemplatesResult,
+    ListResourcesResult, ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams,
+    ReadResourceResponse, ServerCapabilities, ServerConfig, SubscriptionFilter,
+};
+use rmcp::service::{
+    NotificationContext, RequestContext, ServerInitializeError, SubscriptionContext,
+};
+use rmcp::transport::async_rw::AsyncRwTransport;
+use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
+use tokio::io::AsyncRead;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use super::call::Call;
+use super::catalog::Catalog;
+use super::connection::{Change, Connection};
+use super::http::Direct;
+use super::reply::Reply;
+use super::{Backend, resources, tools};
+use crate::service::Service;
+
+/// Room for a file of 128 MiB in base64.
+const MAX_LINE: usize = 192 << 20;
+/// How long the list of tools waits for a daemon that is starting.
+const DESCRIBE_WAIT: Duration = Duration::from_secs(2);
+
+const INSTRUCTIONS: &str = "Runs Python in isolated sandboxes that behave as notebooks. \
+    Use execute_python_code for calculation, data analysis and charts; its description says what \
+    a sandbox has. A sandbox does not share the user's files: write_file puts one in, and \
+    read_file or the file's resource takes one out.";
+
+type Context = RequestContext<RoleServer>;
+
+pub enum Server {
+    Stdio(Arc<dyn Backend>, Arc<Connection>),
+    Http(Arc<Service>),
+}
+
+/// Serves one client, until `stdin` ends.
+pub async fn serve_stdio(
+    backend: Arc<dyn Backend>,
+    stdin: impl AsyncRead + Send + Unpin + 'static,
+) -> Result<()> {
+    let transport =
+        AsyncRwTransport::new_server(stdin, tokio::io::stdout()).with_max_line_length(MAX_LINE);
+    match Server::Stdio(backend, Arc::default()).serve(transport).await {
+        Err(ServerInitializeError::ConnectionClosed(_)) => {}
+        running => drop(running?.waiting().await?),
+    }
+    Ok(())
+}
+
+impl Server {
+    fn connection(&self) -> Option<&Arc<Connection>> {
+        match self {
+            Self::Stdio(_, connection) => Some(connection),
+            Self::Http(_) => None,
+        }
+    }
+
+    fn call(&self, context: &Context) -> Result<Call, ErrorData> {
+        let backend: Arc<dyn Backend> = match self {
+            Self::Stdio(backend, _) => backend.clone(),
+            Self::Http(service) => Arc::new(Direct::new(service.clone(), &context.extensions)?),
+        };
+        Ok(Call::new(backend, self.connection().cloned(), context.ct.clone()))
+    }
+
+    /// Tells the client to list the tools again, once there is more to say about them.
+    fn describe_later(&self) {
+        if let Self::Stdio(backend, connection) = self {
+            let (connection, cancel) = (connection.clone(), CancellationToken::new());
+            let call = Call::new(backend.clone(), None, cancel);
+            tokio::spawn(async move {
+                if call.describe(None).await.is_ok() {
+                    connection.announce(Change::Tools);
+                }
+            });
+        }
+    }
+}
+
+impl ServerHandler for Server {
+    fn get_info(&self) -> ServerConfig {
+        let offered = ServerCapabilities::builder().enable_tools().enable_resources();
+        let capabilities = match self {
+            Self::Stdio(..) => {
+                offered.enable_tool_list_changed().enable_resources_list_changed().build()
+            }
+            Self::Http(_) => offered.build(),
+        };
+        let emberd = Implementation::new("emberd", env!("CARGO_PKG_VERSION"));
+        ServerConfig::new(capabilities)
+            .with_server_info(emberd.with_title("emberd Python sandboxes"))
+            .with_instructions(INSTRUCTIONS)
+    }
+
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        context: Context,
+    ) -> Result<ListToolsResult, ErrorData> {
+        let described = timeout(DESCRIBE_WAIT, self.call(&context)?.describe(None)).await;
+        if described.is_err() {
+            self.describe_later();
+        }
+        let profile = described.ok().and_then(Result::ok);
+        let catalog = Catalog { profile, has_own_sandbox: self.connection().is_some() };
+        Ok(ListToolsResult::with_all_items(catalog.tools()))
+    }
+
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: Context,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let call = self.call(&context)?;
+        let work = tools::call(&call, &request.name, request.arguments.unwrap_or_default());
+        let Some(answer) = call.progress.report_during(&context, work).await else {
+            let message = format!("there is no tool {:.100}; list the tools", request.name);
+            return Err(ErrorData::invalid_params(message, None));
+        };
+        Ok(answer.unwrap_or_else(Reply::from).into_result().into())
+    }
+
+    async fn list_resources(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        context: Context,
+    ) -> Result<ListResourcesResult, ErrorData> {
+        Ok(ListResourcesResult::with_all_items(resources::list(&self.call(&context)?).await?))
+    }
+
+    async fn list_resource_templates(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: Context,
+    ) -> Result<ListResourceTemplatesResult, ErrorData> {
+        Ok(ListResourceTemplatesResult::with_all_items(vec![resources::template()]))
+    }
+
+    async fn read_resource(
+        &self,
+        request: ReadResourceRequestParams,
+        context: Context,
+    ) -> Result<ReadResourceResponse, ErrorData> {
+        Ok(resources::read(&self.call(&context)?, &request.uri).await?.into())
+    }
+
+    /// Before 2026-07-28, a client hears of changes without asking.
+    async fn on_initialized(&self, context: NotificationContext<RoleServer>) {
+        let Some(mut changes) = self.connection().map(|it| it.changes()) else { return };
+        while let Some(change) = changes.next().await {
+            let _ = match change {
+                Change::Tools => context.peer.notify_tool_list_changed().await,
+                Change::Resources => context.peer.notify_resource_list_changed().await,
+            };
+        }
+    }
+
+    fn accepted_subscription_filter(
+        &self,
+        requested: &SubscriptionFilter,
+    ) -> Option<SubscriptionFilter> {
+        self.connection().map(|_| requested.clone())
+    }
+
+    async fn listen(&self, context: SubscriptionContext) -> Result<(), ErrorData> {
+        let Some(mut changes) = self.connection().map(|it| it.changes()) else { return Ok(()) };
+        let cancel = &context.request_context().ct;
+        while let Some(Some(change)) = cancel.run_until_cancelled(changes.next()).await {
+            // The sink refuses what the client did not ask for.
+            let _ = match change {
+                Change::Tools => context.sink().notify_tool_list_changed().await,
+                Change::Resources => context.sink().notify_resource_list_changed().await,
+            };
+        }
+        Ok(())
+    }
+}
