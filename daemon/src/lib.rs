@@ -11,6 +11,7 @@
 pub mod cli;
 pub mod config;
 pub mod egress;
+pub mod environments;
 pub mod front;
 pub mod json;
 pub mod pool;

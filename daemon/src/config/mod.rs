@@ -11,6 +11,7 @@ mod grants;
 mod kinds;
 mod layers;
 mod machine;
+mod packages;
 mod reader;
 mod settings;
 mod table;
@@ -24,6 +25,7 @@ use emberd_proto::Failure;
 pub use entry::{Entry, Origin, Scope};
 pub use grants::{Folder, Grants};
 use machine::Machine;
+pub use packages::{Index, Packages, SourceBuilds};
 use reader::Reader;
 pub use settings::*;
 

@@ -47,6 +47,7 @@ pub struct Settings {
     pub max_timeout: Duration,
     pub max_memory_bytes: u64,
     pub pool: PoolSettings,
+    pub packages: super::Packages,
     /// The built-in profiles and the operator's.
     pub profiles: BTreeMap<String, Profile>,
 }

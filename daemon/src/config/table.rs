@@ -55,6 +55,7 @@ pub(super) fn read(from: &mut Reader, machine: &Machine) -> Result<Settings, Fai
     let max_memory_bytes = from.get(row("max_memory", Daemon, kinds::MEMORY), 4 * GIB)?;
     let limits = limits(from, max_timeout, max_memory_bytes)?;
     let sandboxes = sandboxes_that_fit(machine, limits.memory_bytes);
+    let state_dir = from.get(row("state_dir", Daemon, kinds::PATH), machine.state_dir.clone())?;
     Ok(Settings {
         limits,
         max_timeout,
@@ -68,7 +69,6 @@ pub(super) fn read(from: &mut Reader, machine: &Machine) -> Result<Settings, Fai
         cgroups: from.get(row("cgroups", Daemon, kinds::choice()), CgroupChoice::Auto)?,
         reuse: from.get(row("reuse", Daemon, kinds::choice()), None)?,
         user: from.get(row("user", Daemon, kinds::USER).or(["SANDBOX_USER"]), "sandboxuser".into())?,
-        state_dir: from.get(row("state_dir", Daemon, kinds::PATH), machine.state_dir.clone())?,
         idle_exit: from.get(row("idle_exit", Local, kinds::SECONDS), seconds(3600))?,
         socket: from.get(row("socket", Local, kinds::PATH), machine.socket_dir.join("emberd.sock"))?,
         socket_group: from.optional(row("socket_group", Daemon, kinds::GROUP))?,
@@ -79,6 +79,8 @@ pub(super) fn read(from: &mut Reader, machine: &Machine) -> Result<Settings, Fai
         log_level: from.get(row("log", Local, kinds::choice()).or([DEBUG]).or(["LOG_LEVEL"]), LevelFilter::INFO)?,
         log_format: from.get(row("log_format", Local, kinds::choice()), LogFormat::Text)?,
         pool: pool(from)?,
+        packages: super::packages::read(from, machine, &state_dir)?,
+        state_dir,
         profiles: profiles(from, limits)?,
     })
 }

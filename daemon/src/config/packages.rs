@@ -1,0 +1,93 @@
+//! The `[packages]` settings: where packages come from, and where environments are kept.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use emberd_proto::Failure;
+use emberd_proto::units::GIB;
+use url::Url;
+
+use super::Scope::Daemon;
+use super::kinds::{self, Choice, Input, Kind};
+use super::reader::{Reader, row};
+use super::{Machine, Secret};
+
+const PUBLIC_INDEX: &str = "https://pypi.org/simple";
+/// What uv and pip would use on this host, the strongest first.
+const INDEX_VARIABLES: [&str; 3] = ["UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"];
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Packages {
+    pub index: Index,
+    /// Trusted in place of the system's certificates.
+    pub ca_bundle: Option<PathBuf>,
+    pub source_builds: SourceBuilds,
+    pub build_timeout: Duration,
+    pub store: PathBuf,
+    pub store_bytes: u64,
+    /// The operator's own programs, in place of the pinned ones.
+    pub uv: Option<PathBuf>,
+    pub ruff: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Index {
+    /// It may hold a password.
+    Url(Secret),
+    /// A folder of wheels and source archives.
+    Folder(PathBuf),
+}
+
+/// What becomes of a package that has no wheel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SourceBuilds {
+    Sandboxed,
+    Off,
+}
+
+impl Choice for SourceBuilds {
+    const WORDS: &[(&str, Self)] = &[("sandboxed", Self::Sandboxed), ("off", Self::Off)];
+}
+
+const INDEX: Kind<Index> = Kind { parse: index, show: show_index, is_secret: true };
+
+#[rustfmt::skip]
+pub(super) fn read(from: &mut Reader, machine: &Machine, state_dir: &Path) -> Result<Packages, Failure> {
+    Ok(Packages {
+        index: from.get(row("packages.index", Daemon, INDEX), usual_index(machine))?,
+        ca_bundle: from.optional(row("packages.ca_bundle", Daemon, kinds::PATH))?,
+        source_builds: from.get(row("packages.source_builds", Daemon, kinds::choice()), SourceBuilds::Sandboxed)?,
+        build_timeout: from.get(row("packages.build_timeout", Daemon, kinds::SECONDS), Duration::from_mins(15))?,
+        store: from.get(row("packages.store", Daemon, kinds::PATH), state_dir.join("packages"))?,
+        store_bytes: from.get(row("packages.store_size", Daemon, kinds::DISK), 10 * GIB)?,
+        uv: from.optional(row("packages.uv", Daemon, kinds::PATH))?,
+        ruff: from.optional(row("packages.ruff", Daemon, kinds::PATH))?,
+    })
+}
+
+fn usual_index(machine: &Machine) -> Index {
+    let set = INDEX_VARIABLES.iter().filter_map(|name| machine.variables.get(*name)?.to_str());
+    let mut urls = set.filter(|url| !url.is_empty());
+    Index::Url(Secret(urls.next().unwrap_or(PUBLIC_INDEX).trim_end_matches('/').into()))
+}
+
+fn index(input: &Input) -> Result<Index, String> {
+    if !input.text.contains("://") {
+        return (kinds::PATH.parse)(input).map(Index::Folder);
+    }
+    match Url::parse(input.text) {
+        Ok(url) if matches!(url.scheme(), "http" | "https") => {
+            Ok(Index::Url(Secret(url.as_str().trim_end_matches('/').into())))
+        }
+        _ => Err("expected the http or https URL of a simple index, or a folder of wheels".into()),
+    }
+}
+
+fn show_index(index: &Index) -> String {
+    match index {
+        Index::Folder(folder) => folder.display().to_string(),
+        Index::Url(url) => Url::parse(url.expose())
+            .map(|url| format!("{}{}", url.origin().ascii_serialization(), url.path()))
+            .unwrap_or_default(),
+    }
+}
