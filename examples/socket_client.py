@@ -67,7 +67,7 @@ class Client:
 
     def run(self, code: bytes, stdin: bytes) -> str:
         """Copy the script's output to ours, and return its status."""
-        self.send(RUN, blob(code) + 3 * EMPTY_LIST + 4 * NONE + 4 * FALSE)
+        self.send(RUN, blob(code) + 3 * EMPTY_LIST + 4 * NONE + 4 * FALSE + EMPTY_LIST)
         credit, sent, ended = INPUT_WINDOW, 0, False
         while True:
             while chunk := stdin[sent : sent + min(credit, CHUNK)]:

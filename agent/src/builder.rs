@@ -1,4 +1,4 @@
-//! The builder: a process that does nothing but fork inits.
+//! The builder: a process that does nothing but fork inits, and mount environments for them.
 //!
 //! It is forked before any request arrives, so no init holds an earlier user's bytes, and the agent
 //! itself needs no capabilities.
@@ -11,6 +11,7 @@ use rustix::thread::{CapabilitySet, UnshareFlags};
 
 use crate::init::{self, Init};
 use crate::message::{self, Packets};
+use crate::store::Store;
 use crate::{privileges, sys};
 
 /// The agent's handle on the builder.
@@ -32,19 +33,44 @@ impl Builder {
         drop(theirs);
         Init::meet(Packets::new(ours)?).await
     }
+
+    /// Mounts the store's environment `name` in the sandbox of `init`.
+    pub(crate) async fn attach(&self, init: &Init, name: &str) -> Result<()> {
+        let (ours, theirs) = message::packet_pair()?;
+        let descriptors = [init.mount_namespace(), theirs.as_fd()];
+        message::send(self.0.as_fd(), &[b"attach", name.as_bytes()], &descriptors)
+            .context("the builder has died")?;
+        drop(theirs);
+        Packets::new(ours)?.receive().await?.message.expect(b"done").map(drop)
+    }
 }
 
-/// Starts an init on each socket that the agent sends.
+/// Carries out each order, and answers on the socket that comes with it.
 fn serve(agent: BorrowedFd, setup: &Setup) -> Result<()> {
-    privileges::keep_only(CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN)?;
+    let to_enter_sandboxes = CapabilitySet::SYS_CHROOT;
+    privileges::keep_only(
+        CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN | to_enter_sandboxes,
+    )?;
     sys::reap_children_automatically();
     let plan = init::Plan::new(setup);
+    let store = Store::hide()?;
     loop {
-        let socket = message::receive(agent)?.descriptors.pop().context("no socket was sent")?;
-        let started =
-            sys::spawn(init::NAMESPACES, socket.as_fd(), |agent| init::main(agent, &plan));
-        if let Err(error) = started {
-            let error = anyhow::Error::new(error).context("cannot make a sandbox's namespaces");
+        let mut order = message::receive(agent)?;
+        let socket = order.descriptors.pop().context("no socket was sent")?;
+        let done = match (&order.message.fields()[..], &order.descriptors[..], &store) {
+            ([b"build"], [], _) => {
+                sys::spawn(init::NAMESPACES, socket.as_fd(), |agent| init::main(agent, &plan))
+                    .context("cannot make a sandbox's namespaces")
+            }
+            ([b"attach", name], [namespace], Some(store)) => {
+                let attached = store.attach(name, namespace.as_fd());
+                // No init may be forked from within another sandbox.
+                store.come_back()?;
+                attached.and_then(|()| Ok(message::send(socket.as_fd(), &[b"done"], &[])?))
+            }
+            _ => Err(anyhow::anyhow!("this container cannot do that")),
+        };
+        if let Err(error) = done {
             message::send_failure(socket.as_fd(), &error);
         }
     }

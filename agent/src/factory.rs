@@ -68,14 +68,23 @@ impl Factory {
         let template = if sandbox.init.is_some() {
             self.template.clone()
         } else {
-            // Preloads are left out: they would read the user's files before confinement.
-            let setup = Setup { preload: Vec::new(), ..self.setup.clone() };
+            // Preloads and packages are left out: they would load the user's files before
+            // confinement.
+            let mut setup = Setup { preload: Vec::new(), ..self.setup.clone() };
+            setup.env.push(("PYTHONUSERBASE".into(), "/dev/null".into()));
             Arc::new(Template::new(Loaded::start(&setup, None)?)?)
         };
         let init = sandbox.init.as_ref();
         let (runner, attendant) = self.start_runner(&template, init, &root_of(init)?).await?;
         sandbox.replace_runner(runner);
         Ok(attendant)
+    }
+
+    /// Gives `sandbox` the environment of this name.
+    pub(crate) async fn attach(&self, sandbox: &Sandbox, name: &str) -> Result<()> {
+        let nested = self.builder.as_ref().zip(sandbox.init.as_ref());
+        let (builder, init) = nested.context("a container that is the sandbox cannot mount")?;
+        builder.attach(init, name).await
     }
 
     /// What the container's sandbox uses, where a cgroup can tell.

@@ -136,6 +136,10 @@ impl Init {
         })
     }
 
+    pub(crate) fn mount_namespace(&self) -> BorrowedFd<'_> {
+        self.namespaces[1].as_fd()
+    }
+
     /// Signals every other process in the sandbox.
     pub(crate) fn signal_everyone(&self, signal: Signal) {
         // An init that is gone has no processes left to signal.

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! daemon ══ link ══ agent                    no capabilities; moves bytes and enforces limits
-//!                   ├─ builder               CAP_SYS_ADMIN and CAP_NET_ADMIN; reads no user's bytes
+//!                   ├─ builder               CAP_SYS_ADMIN, _NET_ADMIN, _SYS_CHROOT; reads no user's bytes
 //!                   │   └─ init              ┐ PID 1 of a sandbox; builds it, then drops everything
 //!                   └─ template (Python)     │ CAP_SYS_ADMIN and CAP_SYS_CHROOT; reads no user's bytes
 //!                       └─ runner            ┘ joins the init's namespaces and runs the user's code
@@ -35,6 +35,7 @@ mod run;
 mod sandbox;
 mod server;
 mod session;
+mod store;
 mod supervisor;
 mod sys;
 mod template;

@@ -82,6 +82,10 @@ impl Server {
             ToAgent::Files(id, operation) => {
                 transfer::perform(factory, &*self.sandbox(id)?, operation, replies, input).await?
             }
+            ToAgent::Attach(id, name) => {
+                factory.attach(&*self.sandbox(id)?, &name).await?;
+                return Ok(Some(FromAgent::Attached));
+            }
             ToAgent::Cancel(id) => {
                 self.sandbox(id)?.cancel.notify_one();
                 return Ok(None);

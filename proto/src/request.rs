@@ -27,6 +27,8 @@ pub struct RunRequest {
     pub format: bool,
     /// Lint the code, even where its profile does not.
     pub lint: bool,
+    /// Packages beside the profile's. Each is one requirement, or a whole requirements file.
+    pub requirements: Vec<String>,
 }
 
 /// A file to put under `/sandbox` before the script starts.
@@ -78,6 +80,12 @@ impl Script {
     #[must_use]
     pub fn profile(mut self, profile: impl Into<String>) -> Self {
         self.request.profile = Some(profile.into());
+        self
+    }
+
+    #[must_use]
+    pub fn requirements(mut self, requirements: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.request.requirements.extend(requirements.into_iter().map(Into::into));
         self
     }
 

@@ -43,7 +43,7 @@ fn the_shortest_run() {
     pin(
         &ClientFrame::Run(request),
         "00000000 010000000000000031 0000000000000000 0000000000000000 0000000000000000
-         00 00 00 00 00 00 00 00",
+         00 00 00 00 00 00 00 00 0000000000000000",
     );
 }
 
@@ -62,6 +62,7 @@ fn a_run_with_every_field() {
         omit_file_data: false,
         format: false,
         lint: true,
+        requirements: vec!["r".into()],
     };
     pin(
         &ClientFrame::Run(request),
@@ -73,7 +74,8 @@ fn a_run_with_every_field() {
          01 0200000000000000 05000000
          01 0300000000000000 00000000
          01 0000000001000000
-         01 00 00 01",
+         01 00 00 01
+         0100000000000000 010000000000000072",
     );
 }
 

@@ -16,6 +16,18 @@ use crate::{CANARY, Daemon, Exited, Mode, engine, host};
 /// The user and group that root becomes for [`Mode::Unprivileged`].
 const NOBODY: u32 = 65_534;
 
+/// The variables that say where programs, the engine and the package index are.
+const INHERITED: [&str; 8] = [
+    "PATH",
+    "DOCKER_HOST",
+    "UV_DEFAULT_INDEX",
+    "PIP_INDEX_URL",
+    "SSL_CERT_FILE",
+    "HTTPS_PROXY",
+    "https_proxy",
+    "NO_PROXY",
+];
+
 /// A temporary folder with its own socket, state and settings. Nothing of the user's reaches it.
 ///
 /// When it is dropped, or the process ends, any daemon on its socket stops and the folder goes.
@@ -54,7 +66,7 @@ impl Home {
         let user = (mode == Mode::Unprivileged && Uid::effective().is_root()).then_some(NOBODY);
         let binary =
             user.map_or_else(|| binary.to_owned(), |user| hand_over(binary, &folder, user));
-        let launcher = Launcher { env: environment(&folder, mode, user), folder, user };
+        let launcher = Launcher { env: environment(&folder, &binary, mode, user), folder, user };
         let shell = launcher.command("/bin/sh");
         let janitor = Janitor::hire(shell, &binary, &launcher.folder, mode.has_engine());
         Self { janitor, launcher, binary, mode }
@@ -166,7 +178,21 @@ fn hand_over(binary: &Path, folder: &Path, user: u32) -> PathBuf {
     copy
 }
 
-fn environment(folder: &Path, mode: Mode, user: Option<u32>) -> BTreeMap<String, OsString> {
+/// The store that daemons share from run to run, so that `data` is built once for each Python.
+fn shared_store(binary: &Path, user: Option<u32>) -> PathBuf {
+    match user {
+        // Another user may be unable to reach the build folder.
+        Some(user) => env::temp_dir().join(format!("emberd-test-store-{user}")),
+        None => binary.ancestors().nth(2).expect("it is in target/PROFILE").join("test-store"),
+    }
+}
+
+fn environment(
+    folder: &Path,
+    binary: &Path,
+    mode: Mode,
+    user: Option<u32>,
+) -> BTreeMap<String, OsString> {
     // Root's own interpreter may lie where no other user can read it.
     let python = if user.is_some() { Path::new("/usr/bin/python3") } else { host::python() };
     let could_have_cgroups = mode == Mode::Unprivileged && user.is_none();
@@ -176,6 +202,7 @@ fn environment(folder: &Path, mode: Mode, user: Option<u32>) -> BTreeMap<String,
         ("TEST_CANARY", CANARY.into()),
         ("EMBERD_SOCKET", folder.join("emberd.sock").into()),
         ("EMBERD_STATE_DIR", folder.join("state").into()),
+        ("EMBERD_PACKAGES_STORE", shared_store(binary, user).into()),
         ("EMBERD_PORT", "0".into()),
         ("EMBERD_RUNTIME", mode.runtime().into()),
         ("EMBERD_REUSE", mode.reuse().into()),
@@ -185,7 +212,7 @@ fn environment(folder: &Path, mode: Mode, user: Option<u32>) -> BTreeMap<String,
         ("EMBERD_POOL_SIZE", "1".into()),
         ("EMBERD_MAX_SANDBOXES", "8".into()),
     ];
-    let inherited = ["PATH", "DOCKER_HOST"].map(|name| Some((name, env::var_os(name)?)));
+    let inherited = INHERITED.map(|name| Some((name, env::var_os(name)?)));
     let all = ours.into_iter().chain(inherited.into_iter().flatten());
     all.map(|(name, value)| (name.to_owned(), value)).collect()
 }

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+from .packages import Packages
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -33,6 +35,7 @@ class Interpreter:
         ours = set(sys.modules) - started_with - set(sys.builtin_module_names)
         self._hidden = [sys.modules.pop(name) for name in ours]
         self._hidden.append(sys.modules["__main__"])
+        self.packages = Packages()
         self._preloaded: set[str] = set()
         self._variables_read: set[str] = set()
         self._variable_prefixes: tuple[str, ...] = _STARTUP_VARIABLES
@@ -53,10 +56,12 @@ class Interpreter:
             return value
 
         environ.__getitem__ = watch  # type: ignore[assignment, method-assign]
+        sys.meta_path.append(self.packages)
         try:
             for name in names:
                 _import(name)
         finally:
+            sys.meta_path.remove(self.packages)
             environ.__getitem__ = look_up  # type: ignore[method-assign]
         self.modules = set(sys.modules)
         self._preloaded = {name.partition(".")[0] for name in self.modules - self._started_with}
@@ -73,7 +78,7 @@ class Interpreter:
             is_importable = suffix in ("", "py", "pyc") or suffix.endswith("so")
             if is_importable and module in self._preloaded:
                 return False
-        return True
+        return not self.packages.need_new_interpreter()
 
 
 def _import(name: str) -> None:

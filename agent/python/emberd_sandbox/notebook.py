@@ -9,6 +9,7 @@ import sys
 
 from . import cells, ending, figures, native, stdio
 from .messages import Control, text
+from .packages import Packages
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -40,8 +41,9 @@ def _ignore_interrupt(_number: int, _frame: object) -> None:
 
 
 class Notebook:
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: Control, packages: Packages) -> None:
         self._control = control
+        self._packages = packages
         self._compiler = cells.Compiler()
         self._namespace = vars(sys.modules["__main__"])
         self._sources: dict[str, Any] = __import__("linecache").cache
@@ -94,6 +96,7 @@ class Notebook:
             self._on_interrupt = previous
 
     def _evaluate(self, source: str) -> str | None:
+        self._packages.adopt()
         self._count += 1
         name = f"<cell {self._count}>"
         source = source.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

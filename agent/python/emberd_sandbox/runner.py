@@ -12,6 +12,7 @@ from .confine import WORKDIR
 from .interpreter import Interpreter
 from .messages import CONTROL, Control, decode, encode
 from .notebook import Notebook
+from .packages import ENVIRONMENT
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -63,7 +64,9 @@ def await_job(interpreter: Interpreter) -> object:
     control.send(b"ready")
     order = control.receive()
     if order[0] == b"cell":
-        Notebook(control).serve(order)
+        if interpreter.packages.need_new_interpreter():
+            _hand_over_cell(order[1])
+        Notebook(control, interpreter.packages).serve(order)
     _, code, packed_args, packed_env, packed_paths = order
     args = _strings(packed_args)
     env = dict(entry.split("=", 1) for entry in _strings(packed_env))
@@ -73,6 +76,7 @@ def await_job(interpreter: Interpreter) -> object:
     if env:
         os.environ.update(env)
         time.tzset()
+    interpreter.packages.adopt()
     return _launch(interpreter, control, code, args)
 
 
@@ -83,9 +87,23 @@ def resume(interpreter: Interpreter) -> object:
     figures.install()
     sys.modules["__main__"] = _new_main()
     _put_script_on_path(interpreter)
+    if sys.argv[1] == "session":
+        with open(int(sys.argv[2]), "rb") as cell:
+            order = [b"cell", cell.read()]
+        Notebook(Control(), interpreter.packages).serve(order)
     with open(_SCRIPT, "rb") as script:
         code = script.read()
     return _launch(interpreter, Control(), code, sys.argv[2:])
+
+
+def _hand_over_cell(source: bytes) -> None:
+    """Has a new interpreter run a session's first cell, and so all the others."""
+    with open(os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR), "r+b") as cell:
+        cell.write(source)
+        cell.seek(0)
+        for descriptor in (CONTROL, cell.fileno()):
+            os.set_inheritable(descriptor, True)
+        _become(_BOOT, "session", str(cell.fileno()), env={"PYTHONUSERBASE": ENVIRONMENT})
 
 
 def _launch(interpreter: Interpreter, control: Control, code: bytes, args: list[str]) -> object:

@@ -11,6 +11,8 @@ use emberd_proto::units::{MIB, Size};
 
 use super::layers::{Raw, Values};
 
+/// Between a list's items, which may hold commas of their own.
+pub(super) const LIST_SEPARATOR: &str = ",\n";
 const MAX_FILE_BYTES: u64 = MIB;
 
 pub(super) fn read_toml(path: &Path) -> Result<Values, Failure> {
@@ -36,7 +38,7 @@ fn flatten(prefix: &str, table: toml::Table, values: &mut Values) {
             }
             toml::Value::Array(items) => {
                 let words: Option<Vec<_>> = items.iter().map(toml::Value::as_str).collect();
-                let list = words.map(|words| Raw::Unquoted(words.join(", ")));
+                let list = words.map(|words| Raw::Unquoted(words.join(LIST_SEPARATOR)));
                 list.unwrap_or(Raw::Unreadable("a list holds only text in quotes"))
             }
             scalar => Raw::Unquoted(scalar.to_string()),

@@ -8,13 +8,29 @@ use emberd_proto::units::GIB;
 use url::Url;
 
 use super::Scope::Daemon;
+use super::files::LIST_SEPARATOR;
 use super::kinds::{self, Choice, Input, Kind};
 use super::reader::{Reader, row};
 use super::{Machine, Secret};
+use crate::environments::Requirements;
 
 const PUBLIC_INDEX: &str = "https://pypi.org/simple";
 /// What uv and pip would use on this host, the strongest first.
 const INDEX_VARIABLES: [&str; 3] = ["UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"];
+
+const DATA_PACKAGES: [&str; 9] = [
+    "matplotlib",
+    "numpy",
+    "openpyxl",
+    "pandas",
+    "pillow",
+    "requests",
+    "scikit-learn",
+    "scipy",
+    "sympy",
+];
+const DATA_PRELOAD: [&str; 4] =
+    ["numpy", "pandas", "matplotlib.pyplot", "matplotlib.backends.backend_agg"];
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Packages {
@@ -50,6 +66,19 @@ impl Choice for SourceBuilds {
 }
 
 const INDEX: Kind<Index> = Kind { parse: index, show: show_index, is_secret: true };
+
+pub(super) const REQUIREMENTS: Kind<Requirements> = kinds::kind(
+    |input| Requirements::parse(input.text.split(LIST_SEPARATOR)).map_err(|why| why.message),
+    |requirements| requirements.brief().join(", "),
+);
+
+/// What a profile of this name has unless it says otherwise: packages, and modules to preload.
+pub(super) fn built_in(profile: &str) -> (Requirements, &'static [&'static str]) {
+    if profile != "data" {
+        return Default::default();
+    }
+    (Requirements::parse(DATA_PACKAGES).expect("these are plain names"), &DATA_PRELOAD)
+}
 
 #[rustfmt::skip]
 pub(super) fn read(from: &mut Reader, machine: &Machine, state_dir: &Path) -> Result<Packages, Failure> {

@@ -107,6 +107,8 @@ pub struct PoolSettings {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Profile {
     pub name: String,
+    /// What its environment is built from.
+    pub packages: crate::environments::Requirements,
     /// Modules that the template imports ahead of time.
     pub preload: Vec<String>,
     pub grants: super::Grants,

@@ -113,14 +113,17 @@ fn pool(from: &mut Reader) -> Result<PoolSettings, Failure> {
 
 fn profiles(from: &mut Reader, inherited: Limits) -> Result<BTreeMap<String, Profile>, Failure> {
     let mut names = from.tables("profiles", &kinds::PROFILE)?;
-    names.insert("default".into());
+    names.extend(["data".into(), "default".into()]);
     names.into_iter().map(|name| Ok((name.clone(), profile(from, name, inherited)?))).collect()
 }
 
 #[rustfmt::skip]
 fn profile(from: &mut Reader, name: String, top: Limits) -> Result<Profile, Failure> {
     let key = |field: &str| format!("profiles.{name}.{field}");
-    let preload = from.get(row(key("preload"), Daemon, kinds::MODULES), STANDARD_PRELOAD.map(String::from).into())?;
+    let (packages, modules) = super::packages::built_in(&name);
+    let modules = STANDARD_PRELOAD.iter().chain(modules).map(ToString::to_string);
+    let preload = from.get(row(key("preload"), Daemon, kinds::MODULES), modules.collect())?;
+    let packages = from.inherit(row(key("packages"), Daemon, super::packages::REQUIREMENTS), packages)?;
     let limits = Limits {
         timeout: from.inherit(row(key("timeout"), Daemon, kinds::SECONDS), top.timeout)?,
         memory_bytes: from.inherit(row(key("memory"), Daemon, kinds::MEMORY), top.memory_bytes)?,
@@ -130,7 +133,7 @@ fn profile(from: &mut Reader, name: String, top: Limits) -> Result<Profile, Fail
         output_bytes: from.inherit(row(key("output"), Daemon, kinds::OUTPUT), top.output_bytes)?,
     };
     let grants = super::grants::read(from, &name)?;
-    Ok(Profile { name, preload, grants, limits })
+    Ok(Profile { name, packages, preload, grants, limits })
 }
 
 /// Few programs come near their memory limit, so each sandbox is counted at half of it.

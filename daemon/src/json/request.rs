@@ -20,6 +20,8 @@ pub struct RunRequest {
     /// From a path under `/sandbox` to base64.
     files: Option<BTreeMap<String, String>>,
     profile: Option<String>,
+    /// Packages beside the profile's, such as `humanize>=4`.
+    requirements: Option<Vec<String>>,
     timeout: Option<f64>,
     cpu_timeout: Option<f64>,
     memory_mb: Option<u64>,
@@ -36,6 +38,7 @@ impl TryFrom<RunRequest> for Script {
             args: json.args.unwrap_or_default(),
             env: json.env.into_iter().flatten().collect(),
             profile: json.profile,
+            requirements: json.requirements.unwrap_or_default(),
             timeout: json.timeout.map(|value| seconds("timeout", value)).transpose()?,
             cpu_timeout: json.cpu_timeout.map(|value| seconds("cpu_timeout", value)).transpose()?,
             memory_bytes: json.memory_mb.map(memory_bytes).transpose()?,
@@ -93,7 +96,7 @@ mod tests {
     fn every_field_reaches_the_script() {
         let request = json!({
             "code": "pass", "stdin": "hi\n", "args": ["-v"], "env": {"A": "1"},
-            "files": {"in/a.csv": "YSxi\nCg==\n"}, "profile": "data",
+            "files": {"in/a.csv": "YSxi\nCg==\n"}, "profile": "data", "requirements": ["six"],
             "timeout": 2.5, "cpu_timeout": 1, "memory_mb": 256,
         });
         let expected = Script::new("pass")
@@ -102,6 +105,7 @@ mod tests {
             .env("A", "1")
             .file("in/a.csv", "a,b\n")
             .profile("data")
+            .requirements(["six"])
             .timeout(Duration::from_millis(2500))
             .cpu_timeout(Duration::from_secs(1))
             .memory_mb(256);

@@ -98,6 +98,18 @@ impl Container {
         self.allow_memory(self.usual_memory).await
     }
 
+    /// Mounts one of the store's environments in the sandbox.
+    pub async fn attach(&self, name: &str) -> Result<(), Failure> {
+        let (_sender, mut receiver) =
+            self.begin(ToAgent::Attach(self.sandbox(), name.into())).await?;
+        let why = match timeout(PREPARE_TIME, receiver.recv()).await {
+            Ok(Ok(FromAgent::Attached)) => return Ok(()),
+            Ok(Ok(FromAgent::Failed(failure))) => failure.message,
+            _ => "the agent did not answer".to_owned(),
+        };
+        Err(Failure::internal(format!("cannot attach packages: {why}")))
+    }
+
     /// Moves the walls so that a sandbox can use `bytes`. That is an engine call, so they never
     /// close in further than the profile's own limit.
     pub async fn allow_memory(&self, bytes: u64) -> Result<(), Failure> {

@@ -110,7 +110,7 @@ impl Blueprint {
         let threads = self.limits.millicpus.div_ceil(1000).to_string();
         let env = [
             ("HOME", WORKDIR),
-            ("PATH", path),
+            ("PATH", &format!("{ENVIRONMENT}/bin:{path}")),
             ("LANG", "C.UTF-8"),
             ("USER", &home.user),
             ("LOGNAME", &home.user),

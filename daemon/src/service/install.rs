@@ -1,32 +1,154 @@
-//! Packages for a live session.
+//! Which packages a request gets.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use emberd_proto::{Event, Failure};
+use emberd_proto::{Event, Failure, FailureKind, RunRequest};
 use tokio::sync::mpsc;
 
 use super::sessions::Visit;
 use super::{Service, job};
 use crate::config::Profile;
+use crate::environments::{Environment, InlineMetadata, Requirements};
+
+/// How long sessions do without the `data` profile before it is tried again.
+const RETRY_AFTER: Duration = Duration::from_mins(1);
+
+/// What a run asks for beside its profile.
+pub(super) struct Needs {
+    pub(super) requirements: Requirements,
+    script: InlineMetadata,
+}
+
+/// When and why the `data` profile last failed to build.
+pub(super) type Setback = Option<(Instant, Failure)>;
+
+impl Needs {
+    /// The request has the last word on a package that its script names too.
+    pub(super) fn of(request: &RunRequest) -> Result<Self, Failure> {
+        let script = InlineMetadata::of(&request.code)?;
+        let asked = Requirements::parse(&request.requirements)?;
+        Ok(Self {
+            requirements: Requirements::parse(&script.dependencies)?.overridden_by(&asked),
+            script,
+        })
+    }
+}
 
 impl Service {
-    /// The profile that a new session gets.
+    /// Has the default profile's pool ready before its first request.
+    pub(super) fn warm_up(self: &Arc<Self>) {
+        let service = self.clone();
+        tokio::spawn(async move {
+            let Ok(profile) = job::profile(&service.settings, None) else { return };
+            if let Err(failure) = service.pools.get(profile, &mpsc::channel(1).0).await {
+                tracing::warn!(profile = profile.name, "the profile is not ready: {failure}");
+            }
+        });
+    }
+
+    pub(super) async fn check_python(
+        &self,
+        profile: &Profile,
+        needs: &Needs,
+    ) -> Result<(), Failure> {
+        if !needs.script.names_a_python() {
+            return Ok(());
+        }
+        needs.script.check_python(self.pools.target(profile).python_version().await?)
+    }
+
+    /// The profile of a new session: the one that is named, else `data` where that can be built.
     pub(super) async fn session_profile(
         &self,
         name: Option<&str>,
-        _events: &mpsc::Sender<Event>,
+        events: &mpsc::Sender<Event>,
     ) -> Result<&Profile, Failure> {
-        job::profile(&self.settings, name)
+        if name.is_some() || self.settings.profile.is_some() {
+            return job::profile(&self.settings, name);
+        }
+        let data = job::profile(&self.settings, Some("data"))?;
+        let failure = if let Some(failure) = self.recent_setback() {
+            failure
+        } else {
+            let Err(failure) = self.pools.get(data, events).await else { return Ok(data) };
+            tracing::warn!("sessions will have the profile default, not data: {failure}");
+            self.data_setback.lock().insert((Instant::now(), failure)).1.clone()
+        };
+        let notice = format!("this session has only the standard library: {failure}");
+        let _ = events.send(Event::Progress(notice)).await;
+        job::profile(&self.settings, Some("default"))
+    }
+
+    /// What [`Self::session_profile`] will give, as far as can be told without a build.
+    pub(super) fn likely_session_profile(&self, name: Option<&str>) -> Result<&Profile, Failure> {
+        let usual = if self.recent_setback().is_some() { "default" } else { "data" };
+        job::profile(&self.settings, name.or(self.settings.profile.as_deref()).or(Some(usual)))
+    }
+
+    fn recent_setback(&self) -> Option<Failure> {
+        let (at, failure) = self.data_setback.lock().clone()?;
+        (at.elapsed() < RETRY_AFTER).then_some(failure)
     }
 
     /// Installs `packages` into a session whose turn the caller holds, and says what that did.
     pub(super) async fn install(
         &self,
-        _session: &Visit,
-        _packages: Vec<String>,
-        _timeout: Option<Duration>,
-        _events: &mpsc::Sender<Event>,
+        session: &Visit,
+        packages: Vec<String>,
+        timeout: Option<Duration>,
+        events: &mpsc::Sender<Event>,
     ) -> Result<String, Failure> {
-        Err(Failure::invalid("this daemon cannot install packages"))
+        let added = Requirements::parse(packages)?;
+        if added.is_empty() {
+            return Err(Failure::invalid("no package is named"));
+        }
+        let (container, profile) = (&session.tenancy.container, &session.tenancy.profile);
+        let before = container.shelf.current();
+        let build = self.pools.extend(profile, before.clone(), &added, events);
+        let patience = timeout.unwrap_or(Duration::MAX);
+        let after = tokio::time::timeout(patience, build).await.map_err(|_| {
+            let (what, seconds) = (added.summary(), patience.as_secs_f64());
+            Failure::new(FailureKind::Busy, format!("{what} did not install within {seconds} s"))
+                .with_hint("the build goes on, and the session is unchanged: ask again")
+        })??;
+        let store = &self.pools.environments.store;
+        let lock = |environment: &Option<Arc<Environment>>| {
+            let lock = environment.as_ref().map(|it| store.lock(it.id())).transpose();
+            lock.map(Option::unwrap_or_default).map_err(Failure::internal)
+        };
+        let account = account(&added, &lock(&before)?, &lock(&after)?, session.has_run_code());
+        container.attach(after.as_ref()).await?;
+        Ok(account)
     }
+}
+
+/// What a session's user has to know about the change from one lock to another.
+fn account(
+    asked: &Requirements,
+    old: &Requirements,
+    new: &Requirements,
+    has_run_code: bool,
+) -> String {
+    let lacking = |from: &Requirements, other: &Requirements| -> Requirements {
+        let others = other.brief();
+        from.iter().filter(|it| !others.contains(&it.brief())).cloned().collect()
+    };
+    let (added, replaced) = (lacking(new, old), lacking(old, new));
+    if added.is_empty() {
+        return format!("Already installed: {}", asked.summary());
+    }
+    let installed = format!("Installed {}", added.brief().join(", "));
+    if replaced.is_empty() {
+        return installed;
+    }
+    let installed = format!("{installed} in place of {}", replaced.brief().join(", "));
+    if !has_run_code {
+        return installed;
+    }
+    format!(
+        "{installed}. What is already imported or preloaded stays at its old version until the \
+         interpreter restarts. To restart it, run `import os; os._exit(0)`: files and packages \
+         stay, and variables are lost."
+    )
 }

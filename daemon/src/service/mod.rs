@@ -10,6 +10,7 @@ mod relay;
 mod run;
 mod seats;
 mod sessions;
+mod supply;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,6 +36,7 @@ pub struct Service {
     seats: Seats,
     sessions: Sessions,
     activity: Activity,
+    data_setback: parking_lot::Mutex<install::Setback>,
 }
 
 /// Who is asking.
@@ -82,10 +84,13 @@ impl Service {
             seats,
             sessions: Sessions::default(),
             activity: Activity::default(),
+            data_setback: None.into(),
         };
         let ServiceStatus { runtime, reuse, limits, python_version: python, .. } = service.status();
         tracing::info!(runtime, reuse, limits, python, "sandboxes are ready");
-        Ok(Arc::new(service))
+        let service = Arc::new(service);
+        service.warm_up();
+        Ok(service)
     }
 
     pub fn status(&self) -> ServiceStatus {

@@ -4,38 +4,39 @@ use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::sync::Arc;
 
-use async_trait::async_trait;
-use emberd_proto::link::ContainerLimits;
-use emberd_proto::{Failure, FailureKind};
+use emberd_proto::{Event, Failure, FailureKind};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use tokio::sync::mpsc;
 
-use super::{ServiceStatus, job};
-use crate::config::{Folder, Profile, Reuse, Settings};
+use super::supply::{self, Furnished, Supply};
+use super::{ServiceStatus, activity, job};
+use crate::config::{Profile, Reuse, Settings};
+use crate::environments::{Environment, Environments, Requirements, Target};
 use crate::pool::{Lifecycle, Pool, Shape};
-use crate::runtime::{Blueprint, Container, Runtime};
+use crate::runtime::Runtime;
 
 pub(super) struct Pools {
     runtime: Arc<dyn Runtime>,
+    pub(super) environments: Arc<Environments>,
     shape: Shape,
     python_version: String,
-    by_profile: Mutex<BTreeMap<String, Arc<Pool<Supply>>>>,
-}
-
-/// Makes one profile's containers.
-pub(super) struct Supply {
-    runtime: Arc<dyn Runtime>,
-    blueprint: Blueprint,
+    /// Each profile's Python.
+    targets: BTreeMap<String, Arc<Target>>,
+    /// `None` after the shutdown.
+    by_profile: Mutex<Option<BTreeMap<String, Arc<Pool<Supply>>>>>,
 }
 
 impl Pools {
-    /// Starts the default profile's pool.
+    /// Starts the default profile's pool, unless that would wait for packages.
     pub(super) async fn start(
         runtime: Arc<dyn Runtime>,
         settings: &Settings,
     ) -> Result<Self, Failure> {
         let profile = job::profile(settings, None)?;
-        let (recycles, first) = match probe(&*runtime, profile, settings.reuse).await {
+        let environments = Environments::open(&settings.packages)?;
+        let (recycles, first) = match probe(&runtime, &environments, profile, settings.reuse).await
+        {
             Ok(probed) => probed,
             Err(failure) => {
                 sweep(&*runtime).await;
@@ -44,45 +45,98 @@ impl Pools {
         };
         let shape = Shape {
             settings: settings.pool,
-            // Seats admit one sandbox past the limit where the other kind holds them all.
-            max: settings.max_sandboxes + 1,
+            max: settings.max_sandboxes,
             recycles,
             parallel_starts: std::thread::available_parallelism().map_or(1, NonZero::get),
         };
-        let python_version = first.python_version().to_owned();
-        let pools = Self { runtime, shape, python_version, by_profile: Mutex::default() };
-        pools.get_or_start(profile, Some(first));
+        let targets = settings.profiles.values().map(|profile| {
+            let blueprint = supply::bare_blueprint(profile, recycles);
+            (profile.name.clone(), Arc::new(environments.target(runtime.clone(), blueprint)))
+        });
+        let pools = Self {
+            python_version: first.python_version().to_owned(),
+            targets: targets.collect(),
+            by_profile: Some(BTreeMap::new()).into(),
+            runtime,
+            environments,
+            shape,
+        };
+        if profile.packages.is_empty() {
+            pools.open(profile, None, Some(first))?;
+        } else {
+            first.destroy().await;
+        }
         Ok(pools)
     }
 
-    pub(super) fn get(&self, profile: &Profile) -> Arc<Pool<Supply>> {
-        self.get_or_start(profile, None)
+    /// The profile's pool. Its packages are built first, where they have to be.
+    pub(super) async fn get(
+        &self,
+        profile: &Profile,
+        events: &mpsc::Sender<Event>,
+    ) -> Result<Arc<Pool<Supply>>, Failure> {
+        let running = self.by_profile.lock().as_ref().and_then(|it| it.get(&profile.name).cloned());
+        if let Some(pool) = running
+            && pool.lifecycle().base().is_none_or(|base| self.environments.is_current(&base))
+        {
+            return Ok(pool);
+        }
+        let base = self.extend(profile, None, &profile.packages, events).await?;
+        self.open(profile, base, None)
     }
 
-    fn get_or_start(&self, profile: &Profile, first: Option<Container>) -> Arc<Pool<Supply>> {
+    /// The environment of `profile` that is `base` with `added`.
+    pub(super) async fn extend(
+        &self,
+        profile: &Profile,
+        base: Option<Arc<Environment>>,
+        added: &Requirements,
+        events: &mpsc::Sender<Event>,
+    ) -> Result<Option<Arc<Environment>>, Failure> {
+        if added.is_empty() {
+            return Ok(base);
+        }
+        self.environments.get(self.target(profile), base, added, events).await.map(Some)
+    }
+
+    pub(super) fn target(&self, profile: &Profile) -> &Arc<Target> {
+        &self.targets[&profile.name]
+    }
+
+    fn open(
+        &self,
+        profile: &Profile,
+        base: Option<Arc<Environment>>,
+        first: Option<Furnished>,
+    ) -> Result<Arc<Pool<Supply>>, Failure> {
         let mut pools = self.by_profile.lock();
-        let pool = pools.entry(profile.name.clone()).or_insert_with(|| {
-            let blueprint = blueprint(profile, self.shape.recycles);
-            let supply = Supply { runtime: self.runtime.clone(), blueprint };
+        let entry = pools.as_mut().ok_or_else(activity::stopping)?.entry(profile.name.clone());
+        let pool = entry.or_insert_with(|| {
+            let blueprint = supply::blueprint(profile, self.shape.recycles);
+            let (runtime, environments) = (self.runtime.clone(), self.environments.clone());
+            let supply = Supply::new(runtime, environments, blueprint, base.clone());
             Arc::new(Pool::new(profile.name.clone(), supply, self.shape, first))
         });
-        pool.clone()
+        pool.lifecycle().set_base(base);
+        Ok(pool.clone())
     }
 
     pub(super) fn status(&self) -> ServiceStatus {
         let reuse = if self.shape.recycles { Reuse::Recycle } else { Reuse::Never };
+        let pools = self.by_profile.lock();
         ServiceStatus {
             runtime: self.runtime.name().to_owned(),
             reuse: reuse.name().to_owned(),
             limits: self.runtime.limiter().to_owned(),
             python_version: self.python_version.clone(),
-            pools: self.by_profile.lock().values().map(|pool| pool.status()).collect(),
+            pools: pools.iter().flat_map(BTreeMap::values).map(|pool| pool.status()).collect(),
         }
     }
 
     pub(super) async fn shutdown(&self) {
-        let pools: Vec<_> = self.by_profile.lock().values().cloned().collect();
-        join_all(pools.iter().map(|pool| pool.shutdown())).await;
+        self.environments.stop().await;
+        let pools = self.by_profile.lock().take().unwrap_or_default();
+        join_all(pools.values().map(|pool| pool.shutdown())).await;
         sweep(&*self.runtime).await;
     }
 }
@@ -95,11 +149,18 @@ async fn sweep(runtime: &dyn Runtime) {
 
 /// Starts a real container. Returns it, and whether it can be recycled.
 async fn probe(
-    runtime: &dyn Runtime,
+    runtime: &Arc<dyn Runtime>,
+    environments: &Arc<Environments>,
     profile: &Profile,
     reuse: Option<Reuse>,
-) -> Result<(bool, Container), Failure> {
-    let start = async |recycles| Container::start(runtime, &blueprint(profile, recycles)).await;
+) -> Result<(bool, Furnished), Failure> {
+    // Preloads cannot be tried without their packages.
+    let blueprint =
+        if profile.packages.is_empty() { supply::blueprint } else { supply::bare_blueprint };
+    let start = async |recycles| {
+        let blueprint = blueprint(profile, recycles);
+        Supply::new(runtime.clone(), environments.clone(), blueprint, None).start().await
+    };
     let recycles = reuse != Some(Reuse::Never);
     match start(recycles).await {
         Err(why) if reuse.is_none() && why.kind == FailureKind::Unavailable => {
@@ -109,51 +170,5 @@ async fn probe(
             Ok((false, container))
         }
         started => Ok((recycles, started?)),
-    }
-}
-
-fn blueprint(profile: &Profile, recycles: bool) -> Blueprint {
-    let limits = profile.limits;
-    Blueprint {
-        recycles,
-        preload: profile.preload.clone(),
-        env: Vec::new(),
-        mounts: profile.grants.folders.iter().map(Folder::mount).collect(),
-        network: profile.grants.network.clone(),
-        limits: ContainerLimits {
-            millicpus: limits.millicpus,
-            processes: limits.processes,
-            disk_bytes: limits.disk_bytes,
-        },
-        memory_bytes: limits.memory_bytes,
-    }
-}
-
-#[async_trait]
-impl Lifecycle for Supply {
-    type Container = Container;
-
-    async fn start(&self) -> Result<Container, Failure> {
-        Container::start(&*self.runtime, &self.blueprint).await
-    }
-
-    async fn pause(&self, container: &Container) -> Result<(), Failure> {
-        container.set_paused(true).await
-    }
-
-    async fn thaw(&self, container: &Container) -> Result<(), Failure> {
-        container.set_paused(false).await
-    }
-
-    async fn recycle(&self, container: &Container) -> Result<(), Failure> {
-        container.recycle().await
-    }
-
-    async fn died(&self, container: &Container) {
-        container.died().await;
-    }
-
-    async fn destroy(&self, container: &Container) {
-        container.destroy().await;
     }
 }

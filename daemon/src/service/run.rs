@@ -5,6 +5,7 @@ use std::time::Instant;
 use emberd_proto::link::ToAgent;
 use emberd_proto::{Failure, Outcome, RunRequest, Status};
 
+use super::install::Needs;
 use super::relay::{Relayed, Terms, relay};
 use super::{Caller, Exchange, Service, activity, job};
 
@@ -31,16 +32,23 @@ impl Service {
         let _work = self.activity.begin()?;
         let profile = job::profile(&self.settings, request.profile.as_deref())?;
         let uncapped_output = request.uncapped_output;
+        let needs = Needs::of(&request)?;
         let job = job::job(&self.settings, profile, request)?;
         let file_bytes = job.files.iter().map(|file| file.size).reduce(u64::saturating_add);
         let terms =
             Terms { budget: job.budget, limits: profile.limits, uncapped_output, file_bytes };
 
         let queued = Instant::now();
-        let pool = self.pools.get(profile);
         let admitted = async {
+            self.check_python(profile, &needs).await?;
+            let pool = self.pools.get(profile, &exchange.events).await?;
+            let base = pool.lifecycle().base();
+            let environment =
+                self.pools.extend(profile, base, &needs.requirements, &exchange.events).await?;
             let seat = self.seats.for_run(&profile.name).await?;
-            Ok::<_, Failure>((pool.acquire(caller.owner.clone()).await?, seat))
+            let container = pool.acquire(caller.owner.clone()).await?;
+            container.attach(environment.as_ref()).await?;
+            Ok::<_, Failure>((container, seat))
         };
         let (container, _seat) = tokio::select! {
             biased;

@@ -19,6 +19,8 @@ pub mod paths {
     pub const WORKDIR: &str = "/sandbox";
     /// Where Python looks for packages, as `PYTHONUSERBASE`.
     pub const ENVIRONMENT: &str = "/.emberd/env";
+    /// Every environment, by name. The agent hides it from sandboxes.
+    pub const STORE: &str = "/.emberd/store";
     /// The folders that a sandbox may write.
     pub const SCRATCH: [&str; 3] = [WORKDIR, "/tmp", "/dev/shm"];
 }
@@ -140,6 +142,9 @@ pub enum ToAgent {
     Files(SandboxId, FileOperation),
     /// Stops or continues the sandbox's processes, where there is no freezer. Not answered.
     SetPaused(SandboxId, bool),
+    /// Mounts the environment of this name in [`paths::STORE`] on the sandbox's
+    /// [`paths::ENVIRONMENT`]. Answered by [`FromAgent::Attached`].
+    Attach(SandboxId, String),
     /// Ends what the sandbox is running as `cancelled`. Not answered.
     Cancel(SandboxId),
     /// Part of an operation's input, which ends when the daemon closes its half of the channel.
@@ -204,6 +209,7 @@ impl Budget {
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub enum FromAgent {
     Spare(SandboxId),
+    Attached,
     /// The files are in place and the clock is running. Sent only for a job that has files.
     Started,
     Event(Event),

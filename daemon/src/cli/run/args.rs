@@ -15,6 +15,7 @@ use emberd_proto::units::Size;
 
 use crate::cli::compare;
 use crate::config::{Loaded, Sources};
+use crate::environments::Requirements;
 
 #[derive(Debug, clap::Args)]
 #[command(override_usage = "emberd run [OPTIONS] <FILE | -c CODE> [-- ARGS]...")]
@@ -32,6 +33,12 @@ pub(in crate::cli) struct Args {
     /// The kind of sandbox to use
     #[arg(long, value_name = "NAME")]
     profile: Option<String>,
+    /// Install the packages in this requirements file
+    #[arg(short, long, value_name = "FILE")]
+    requirements: Vec<PathBuf>,
+    /// Install this package, such as `humanize` or `numpy==1.26.4`
+    #[arg(long, value_name = "PACKAGE")]
+    with: Vec<String>,
     /// Limit the wall-clock time
     #[arg(long, value_name = "SECONDS", allow_negative_numbers = true)]
     timeout: Option<String>,
@@ -78,8 +85,15 @@ impl Args {
             }
             None => self.code.as_deref().unwrap_or_default().as_bytes().to_vec(),
         };
+        let mut requirements = vec![];
+        for path in &self.requirements {
+            requirements.push(super::packages::read_requirements(path)?);
+        }
+        requirements.extend(self.with.iter().cloned());
+        Requirements::parse(&requirements)?;
         Ok(RunRequest {
             code,
+            requirements,
             args: self.args.clone(),
             env: self.env.clone(),
             cpu_timeout: self.cpu_timeout,

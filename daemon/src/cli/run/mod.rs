@@ -1,6 +1,7 @@
 //! `emberd run`
 
 mod args;
+mod packages;
 mod save;
 mod upload;
 
@@ -96,6 +97,7 @@ impl Sink {
 fn explain(outcome: &Outcome) {
     outcome.diagnostics.iter().filter(|found| !found.denied).for_each(report::note);
     outcome.limits_hit.iter().for_each(report::note);
+    outcome.error.iter().filter_map(packages::hint).for_each(report::note);
     match (outcome.status, outcome.exit, &outcome.error) {
         (Status::Killed, Some(Exit::Signal(number)), _) => {
             let name = Signal::try_from(i32::from(number));

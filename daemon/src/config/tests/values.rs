@@ -110,7 +110,9 @@ fn a_limit_above_its_ceiling_is_refused_unless_it_is_the_built_in_one() {
 fn the_chosen_profile_must_exist() {
     let setup = client().toml("[profiles.a]").set("EMBERD_PROFILE", "a");
     assert_eq!(setup.settings().profile.unwrap(), "a");
-    setup.set("EMBERD_PROFILE", "b").fails_with("names no profile | the profiles are: a, default");
+    setup
+        .set("EMBERD_PROFILE", "b")
+        .fails_with("names no profile | the profiles are: a, data, default");
 }
 
 #[test]

@@ -123,12 +123,13 @@ impl Service {
     ) -> Result<Tenancy, Failure> {
         let options = &session.options;
         let profile = self.session_profile(options.profile.as_deref(), events).await?;
-        let pool = self.pools.get(profile);
+        let pool = self.pools.get(profile, events).await?;
         let seat = match session.id {
             Some(_) => self.seats.for_session().await?,
             None => self.seats.for_run(&profile.name).await?,
         };
         let container = pool.acquire(session.owner.clone()).await?;
+        container.attach(pool.lifecycle().base().as_ref()).await?;
         let memory_bytes = options.memory_bytes.unwrap_or(profile.limits.memory_bytes);
         container.allow_memory(memory_bytes).await?;
         let idle_timeout = options.idle_timeout.unwrap_or(self.settings.idle_timeout);
@@ -136,11 +137,11 @@ impl Service {
     }
 
     fn describe(&self, profile: Option<&str>) -> Result<SessionReply, Failure> {
-        let profile = job::profile(&self.settings, profile)?;
+        let profile = self.likely_session_profile(profile)?;
         Ok(SessionReply::Profile(ProfileInfo {
             name: profile.name.clone(),
             python_version: self.status().python_version,
-            packages: Vec::new(),
+            packages: profile.packages.brief(),
             timeout: profile.limits.timeout,
             max_timeout: self.settings.max_timeout,
             idle_timeout: self.settings.idle_timeout,

@@ -14,8 +14,8 @@ use tokio_util::sync::CancellationToken;
 use super::keeper;
 use crate::config::Profile;
 use crate::pool::{Lease, Owner};
-use crate::service::pools::Supply;
 use crate::service::seats::Seat;
+use crate::service::supply::Supply;
 
 pub(in crate::service) struct Session {
     /// `None` for a sandbox that serves one cell.
@@ -208,6 +208,10 @@ impl Session {
 }
 
 impl Visit {
+    pub(in crate::service) fn has_run_code(&self) -> bool {
+        self.session().facts.lock().info.execution_count > 0
+    }
+
     pub(in crate::service) fn session(&self) -> &Session {
         &self.presence.0
     }

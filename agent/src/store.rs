@@ -1,0 +1,50 @@
+//! The store of environments. Only the builder can reach it, and a sandbox sees one at a time.
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::{Context, Result, ensure};
+use emberd_proto::link::paths;
+use rustix::fs::CWD;
+use rustix::mount::{self, MoveMountFlags, OpenTreeFlags};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+use crate::mounts;
+
+pub(crate) struct Store {
+    folder: File,
+    own_namespace: File,
+}
+
+impl Store {
+    /// Opens the store, if the container has one, and covers it for all who come later.
+    pub(crate) fn hide() -> Result<Option<Self>> {
+        let folder = match File::open(paths::STORE) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            folder => folder?,
+        };
+        mounts::mask(paths::STORE)?;
+        Ok(Some(Self { folder, own_namespace: File::open("/proc/self/ns/mnt")? }))
+    }
+
+    /// Enters a sandbox's mount `namespace`, and mounts an environment there. The copy is
+    /// read-only, as the store is.
+    pub(crate) fn attach(&self, name: &[u8], namespace: BorrowedFd) -> Result<()> {
+        ensure!(name.iter().all(u8::is_ascii_hexdigit), "that is no environment's name");
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+        let tree = mount::open_tree(&self.folder, name, flags).context("no such environment")?;
+        enter(namespace).context("cannot enter the sandbox")?;
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
+        mount::move_mount(tree, "", CWD, paths::ENVIRONMENT, flags)
+            .context("cannot mount the environment")
+    }
+
+    pub(crate) fn come_back(&self) -> Result<()> {
+        Ok(enter(self.own_namespace.as_fd())?)
+    }
+}
+
+fn enter(namespace: BorrowedFd) -> rustix::io::Result<()> {
+    move_into_link_name_space(namespace, Some(LinkNameSpaceType::Mount))
+}

@@ -1,0 +1,121 @@
+//! How environments get into one container.
+//!
+//! A container that is recycled has its profile's environment at [`paths::ENVIRONMENT`], and the
+//! whole store where only the agent sees it. The agent mounts another environment over the first.
+//!
+//! A container that is used once may be unable to mount, and must not see the store. Its
+//! [`paths::ENVIRONMENT`] is a folder of its own, with links that the daemon points elsewhere.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
+
+use emberd_proto::Failure;
+use emberd_proto::link::{Mount, paths};
+use parking_lot::Mutex;
+
+use super::store::{Scratch, Store};
+use super::workshop::read_only;
+use super::{Environment, tree};
+use crate::runtime::Container;
+
+/// Where a container that is used once has its profile's environment.
+const BASE: &str = "/.emberd/base";
+/// The parts of an environment that programs look for.
+const PARTS: [&str; 6] = ["lib", "bin", "share", "include", "etc", ".emberd"];
+
+pub struct Shelf {
+    base: Option<Arc<Environment>>,
+    /// Absent where the agent mounts.
+    own_folder: Option<Scratch>,
+    store: Store,
+    /// What the present sandbox was given. Its loaded modules may still need the earlier ones.
+    attached: Mutex<Vec<Arc<Environment>>>,
+}
+
+impl Shelf {
+    pub(super) fn new(
+        store: Store,
+        base: Option<Arc<Environment>>,
+        recycles: bool,
+    ) -> io::Result<Self> {
+        let own_folder = (!recycles).then(|| store.scratch()).transpose()?;
+        let shelf = Self { base, own_folder, store, attached: Mutex::default() };
+        if let Some(folder) = shelf.links() {
+            tree::make_folder(&folder)?;
+            shelf.base.as_ref().map_or(Ok(()), |base| point(&folder, base, Path::new(BASE)))?;
+        }
+        Ok(shelf)
+    }
+
+    /// The profile's environment, as it was when the container was made.
+    pub fn base(&self) -> Option<&Arc<Environment>> {
+        self.base.as_ref()
+    }
+
+    /// What the sandbox sees now.
+    pub fn current(&self) -> Option<Arc<Environment>> {
+        self.attached.lock().last().or(self.base()).cloned()
+    }
+
+    pub fn mounts(&self) -> Vec<Mount> {
+        let base = self.base.as_deref().map(Environment::path);
+        match self.links() {
+            Some(folder) => {
+                let base = base.map(|base| read_only(base, BASE));
+                [read_only(&folder, paths::ENVIRONMENT)].into_iter().chain(base).collect()
+            }
+            None => vec![
+                read_only(base.unwrap_or(&self.store.empty_tree()), paths::ENVIRONMENT),
+                read_only(&self.store.trees(), paths::STORE),
+            ],
+        }
+    }
+
+    /// Shows `environment` to the container's sandbox. The runner notices before it next runs code.
+    pub async fn attach(
+        &self,
+        container: &Container,
+        environment: &Arc<Environment>,
+    ) -> Result<(), Failure> {
+        if self.current().is_some_and(|current| current.id() == environment.id()) {
+            // The files are the same, though what was asked of them may not be.
+            self.attached.lock().pop();
+        } else if let Some(folder) = self.links() {
+            let environment = environment.clone();
+            let copy = move || {
+                let copy = folder.join(environment.id());
+                if !copy.exists() {
+                    tree::link(environment.path(), &copy)?;
+                }
+                point(&folder, &environment, Path::new(environment.id()))
+            };
+            let copied = tokio::task::spawn_blocking(copy).await.map_err(Failure::internal)?;
+            copied
+                .map_err(|error| Failure::internal(format!("cannot attach packages: {error}")))?;
+        } else {
+            container.attach(environment.id()).await?;
+        }
+        self.attached.lock().push(environment.clone());
+        Ok(())
+    }
+
+    /// For when the sandbox is gone, and its mounts with it.
+    pub fn clear(&self) {
+        self.attached.lock().clear();
+    }
+
+    fn links(&self) -> Option<PathBuf> {
+        self.own_folder.as_ref().map(|folder| folder.path().join("env"))
+    }
+}
+
+/// Points the links in `folder` at `environment`, which the container sees as `seen`.
+fn point(folder: &Path, environment: &Environment, seen: &Path) -> io::Result<()> {
+    let new = folder.join("new");
+    for part in PARTS.iter().filter(|part| environment.path().join(part).exists()) {
+        std::os::unix::fs::symlink(seen.join(part), &new)?;
+        fs::rename(&new, folder.join(part))?;
+    }
+    Ok(())
+}

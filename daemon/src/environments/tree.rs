@@ -1,0 +1,134 @@
+//! The files of an environment: only folders and regular files, readable by all, written once.
+
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use walkdir::WalkDir;
+
+const BYTECODE_FOLDER: &str = "__pycache__";
+
+/// Everything below `root`, by its path from there. A folder comes before its contents.
+pub(super) fn entries(root: &Path) -> impl Iterator<Item = io::Result<(PathBuf, Metadata)>> {
+    WalkDir::new(root).min_depth(1).into_iter().map(move |entry| {
+        let entry = entry?;
+        let path = entry.path().strip_prefix(root).map_err(io::Error::other)?;
+        Ok((path.to_owned(), entry.metadata()?))
+    })
+}
+
+pub(super) fn size(root: &Path) -> io::Result<u64> {
+    entries(root).map(|entry| Ok(entry?.1.blocks() * 512)).sum()
+}
+
+fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
+    fs::set_permissions(path, Permissions::from_mode(mode))
+}
+
+/// Makes a folder, and those above it, that the sandbox's user can read whatever our umask.
+pub(super) fn make_folder(path: &Path) -> io::Result<()> {
+    if !path.is_dir() {
+        path.parent().map_or(Ok(()), make_folder)?;
+        fs::create_dir(path)?;
+        set_mode(path, 0o755)?;
+    }
+    Ok(())
+}
+
+/// Writes a new file in the place of any old one, whose other links keep their contents.
+pub(super) fn write(path: &Path, mut contents: impl Read) -> io::Result<()> {
+    path.parent().map_or(Ok(()), make_folder)?;
+    let _ = fs::remove_file(path);
+    io::copy(&mut contents, &mut File::create_new(path)?)?;
+    set_mode(path, 0o644)
+}
+
+pub(super) fn keep_only_execute_bit(path: &Path, mode: u32) -> io::Result<()> {
+    set_mode(path, if mode & 0o100 == 0 { 0o644 } else { 0o755 })
+}
+
+/// Makes what uv installed plain. Bytecode that came in a wheel goes, since environments share
+/// bytecode wherever their sources agree.
+pub(super) fn sanitise(root: &Path) -> Result<()> {
+    for (name, metadata) in entries(root).collect::<io::Result<Vec<_>>>()? {
+        let path = root.join(&name);
+        if name.iter().any(|part| part == BYTECODE_FOLDER) {
+            let _ = fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path));
+        } else if metadata.is_dir() {
+            set_mode(&path, 0o755)?;
+        } else {
+            ensure!(metadata.is_file(), "{} is not a regular file", name.display());
+            keep_only_execute_bit(&path, metadata.mode())?;
+        }
+    }
+    Ok(())
+}
+
+/// Where an interpreter whose cache tag is `tag` looks for the bytecode of `source`.
+pub(super) fn bytecode_of(source: &Path, tag: &str) -> PathBuf {
+    let name = source.with_extension(format!("{tag}.pyc"));
+    source.with_file_name(BYTECODE_FOLDER).join(name.file_name().unwrap_or_default())
+}
+
+/// Replaces each file that `base` has too with a link to that one, so that both share disk and
+/// page cache, and takes over its bytecode. Returns the sources that are left to compile.
+pub(super) fn share_with(root: &Path, base: Option<&Path>, tag: &str) -> io::Result<Vec<PathBuf>> {
+    let mut uncompiled = Vec::new();
+    for (name, metadata) in entries(root).collect::<io::Result<Vec<_>>>()? {
+        let path = root.join(&name);
+        // Packages' own tests are a third of the data profile, and nobody imports them.
+        let is_source = metadata.is_file()
+            && name.extension().is_some_and(|ending| ending == "py")
+            && !name.iter().any(|part| part == "tests");
+        match base.filter(|base| is_same_file(&path, &metadata, &base.join(&name))) {
+            Some(base) => {
+                fs::remove_file(&path)?;
+                fs::hard_link(base.join(&name), &path)?;
+                let bytecode = bytecode_of(&name, tag);
+                if is_source && base.join(&bytecode).is_file() {
+                    make_folder(&path.with_file_name(BYTECODE_FOLDER))?;
+                    fs::hard_link(base.join(&bytecode), root.join(&bytecode))?;
+                }
+            }
+            None if is_source => uncompiled.push(name),
+            None => {}
+        }
+    }
+    Ok(uncompiled)
+}
+
+fn is_same_file(path: &Path, metadata: &Metadata, other: &Path) -> bool {
+    let is_alike =
+        |other: Metadata| (other.len(), other.mode()) == (metadata.len(), metadata.mode());
+    metadata.is_file()
+        && other.metadata().is_ok_and(is_alike)
+        && matches!((fs::read(path), fs::read(other)), (Ok(ours), Ok(theirs)) if ours == theirs)
+}
+
+/// Copies a tree, as links to its files.
+pub(super) fn link(from: &Path, to: &Path) -> io::Result<()> {
+    make_folder(to)?;
+    entries(from).try_for_each(|entry| match entry? {
+        (name, metadata) if metadata.is_dir() => make_folder(&to.join(name)),
+        (name, _) => fs::hard_link(from.join(&name), to.join(name)),
+    })
+}
+
+/// Unpacks what a sandbox sent. It gets to choose contents, and names that are `expected`.
+pub(super) fn unpack(
+    archive: impl Read,
+    root: &Path,
+    mut expected: impl FnMut(&Path) -> bool,
+) -> Result<()> {
+    for entry in tar::Archive::new(archive).entries()? {
+        let entry = entry?;
+        let name = entry.path()?.into_owned();
+        let is_file = entry.header().entry_type().is_file();
+        let shown = name.to_string_lossy().escape_debug().to_string();
+        ensure!(is_file && expected(&name), "the build sent an unexpected file: {shown}");
+        write(&root.join(&name), entry).with_context(|| format!("cannot write {shown}"))?;
+    }
+    Ok(())
+}
