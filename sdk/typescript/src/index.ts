@@ -1,0 +1,4 @@
+export { Client } from "./client.js";
+export { EmberdError, type ErrorCode } from "./errors.js";
+export type { Session } from "./session.js";
+export type * from "./types.js";

@@ -1,0 +1,44 @@
+import { request as http } from "node:http";
+import { request as https } from "node:https";
+import { pipeline, Readable } from "node:stream";
+
+/**
+ * As much of `fetch` as the client uses, on node:http. Node's own `fetch` cannot reach a socket,
+ * and gives up on an answer that is silent for five minutes, as a long run is.
+ */
+export function nodeFetch(url: string, init: RequestInit, socketPath?: string): Promise<Response> {
+  return new Promise((resolve, reject) => {
+    const { method, headers, body, signal } = init;
+    const send = new URL(url).protocol === "https:" ? https : http;
+    const request = send(url, { method, headers, socketPath, signal: signal ?? undefined });
+    request.on("error", reject);
+    request.on("response", (response) => {
+      try {
+        resolve(new Response(toWeb(response), { status: response.statusCode }));
+      } catch (error) {
+        request.destroy(error);
+      }
+    });
+    const stream = body instanceof Blob ? body.stream() : body;
+    if (stream instanceof ReadableStream) {
+      pipeline(Readable.fromWeb(stream), request, (error) => error && reject(error));
+    } else {
+      request.end(stream);
+    }
+  });
+}
+
+/** `Readable.toWeb` can throw outside any promise when data follows a cancellation. */
+function toWeb(source: Readable): ReadableStream<Uint8Array> {
+  const chunks = source[Symbol.asyncIterator]();
+  return new ReadableStream({
+    async pull(controller) {
+      const next = await chunks.next();
+      if (next.done) controller.close();
+      else controller.enqueue(next.value);
+    },
+    cancel() {
+      source.destroy();
+    },
+  });
+}

@@ -1,0 +1,47 @@
+// The little of Node that this folder uses. With @types/node, Node's globals would type-check in
+// the files that browsers load too.
+
+declare module "node:fs" {
+  export function statSync(path: string): { uid: number; mode: number };
+  export function lstatSync(path: string): { uid: number };
+}
+
+declare module "node:os" {
+  export function homedir(): string;
+}
+
+declare module "node:process" {
+  export const env: Record<string, string | undefined>;
+  const process: { geteuid(): number };
+  export default process;
+}
+
+declare module "node:stream" {
+  export class Readable {
+    static fromWeb(stream: ReadableStream): Readable;
+    [Symbol.asyncIterator](): AsyncIterator<Uint8Array>;
+    destroy(): this;
+  }
+  export interface Writable {
+    end(data: unknown): this;
+    destroy(error: unknown): this;
+  }
+  export function pipeline(from: Readable, to: Writable, done: (error?: Error) => void): void;
+}
+
+declare module "node:http" {
+  import type { Readable, Writable } from "node:stream";
+
+  interface ClientRequest extends Writable {
+    on(event: "error", listener: (error: Error) => void): this;
+    on(event: "response", listener: (response: Readable & { statusCode: number }) => void): this;
+  }
+  export function request(
+    url: string,
+    options: { method?: string; headers?: HeadersInit; socketPath?: string; signal?: AbortSignal },
+  ): ClientRequest;
+}
+
+declare module "node:https" {
+  export { request } from "node:http";
+}

@@ -1,0 +1,48 @@
+// Finds the daemon as its own commands do.
+
+import { lstatSync, statSync } from "node:fs";
+import { homedir } from "node:os";
+import process, { env } from "node:process";
+import { EmberdError } from "../errors.js";
+import type { ClientOptions, Fetch } from "../types.js";
+import { nodeFetch } from "./node-fetch.js";
+import type { Endpoint } from "./web.js";
+
+const WRITABLE_BY_ALL = 0o0002;
+const STICKY = 0o1000;
+
+export function locate(options: ClientOptions): Endpoint {
+  const url = options.url || (!options.socket && env.EMBERD_URL);
+  if (url) {
+    const key = options.api_key ?? env.EMBERD_API_KEY;
+    return { name: url, url, key, fetch: options.fetch ?? nodeFetch };
+  }
+  if (options.fetch) throw new TypeError("`fetch` needs a `url`");
+
+  const chosen = (options.socket || env.EMBERD_SOCKET)?.replace(/^~(?=\/)/, homedir);
+  const folder = chosen ? undefined : defaultFolder();
+  const socket = chosen || `${folder}/emberd.sock`;
+  const fetch: Fetch = (url, init) => {
+    if (folder) checkFolder(folder);
+    return nodeFetch(url, init, socket);
+  };
+  return { name: socket, url: "http://localhost", key: undefined, fetch };
+}
+
+function defaultFolder(): string {
+  if (env.XDG_RUNTIME_DIR?.startsWith("/")) return `${env.XDG_RUNTIME_DIR}/emberd`;
+  return `${env.TMPDIR ?? "/tmp"}/emberd-${process.geteuid()}`;
+}
+
+/** The default folder may be in /tmp, where another user could have made it first. */
+function checkFolder(folder: string): void {
+  const target = statSync(folder);
+  const isOpenToAll = (target.mode & (WRITABLE_BY_ALL | STICKY)) === WRITABLE_BY_ALL;
+  const isOurs = [target, lstatSync(folder)].every(
+    ({ uid }) => uid === 0 || uid === process.geteuid(),
+  );
+  if (isOpenToAll || !isOurs) {
+    const message = `another user could replace the socket in ${folder}`;
+    throw new EmberdError({ code: "forbidden", message });
+  }
+}

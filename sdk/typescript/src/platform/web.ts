@@ -1,0 +1,16 @@
+// Where there is only `fetch`. "imports" in package.json chooses between this and node.ts.
+
+import type { ClientOptions, Fetch } from "../types.js";
+
+export interface Endpoint {
+  /** For messages. */
+  name: string;
+  url: string;
+  key: string | undefined;
+  fetch: Fetch;
+}
+
+export function locate({ url, api_key, fetch = globalThis.fetch }: ClientOptions): Endpoint {
+  if (!url) throw new TypeError("outside Node a client needs a `url`");
+  return { name: url, url, key: api_key, fetch };
+}

@@ -1,0 +1,143 @@
+// Fields have the names that the HTTP API gives them. Times are in seconds unless named `_ms`.
+
+import type { EmberdError } from "./errors.js";
+
+export type Fetch = (url: string, init: RequestInit) => Promise<Response>;
+
+export interface ClientOptions {
+  /** In Node the default is `EMBERD_URL`, then `EMBERD_SOCKET`, then the daemon's default socket. */
+  url?: string;
+  /** The path of the daemon's socket. Node only. */
+  socket?: string;
+  /** In Node the default is `EMBERD_API_KEY`. */
+  api_key?: string;
+  /** Carries the requests to `url`, in the place of the built-in way. */
+  fetch?: Fetch;
+}
+
+export interface Abortable {
+  /** Aborting it cancels the work. */
+  signal?: AbortSignal;
+}
+
+export interface TimedOptions extends Abortable {
+  timeout?: number;
+}
+
+export interface BatchOptions extends Abortable {
+  /** Whether a run that is not `ok` ends those after it. */
+  stop_on_failure?: boolean;
+}
+
+/** All of a run but its code. */
+export interface RunOptions {
+  stdin?: string;
+  args?: readonly string[];
+  env?: Record<string, string>;
+  /** From a path under /sandbox to the file's content. */
+  files?: Record<string, string | Uint8Array>;
+  profile?: string;
+  requirements?: readonly string[];
+  timeout?: number;
+  cpu_timeout?: number;
+  memory_mb?: number;
+  format?: boolean;
+  lint?: boolean;
+}
+
+export interface RunRequest extends RunOptions {
+  code: string;
+}
+
+export interface SessionOptions extends Abortable {
+  session_id?: string;
+  profile?: string;
+  /** How long it stays without work. */
+  idle_timeout?: number;
+  memory_mb?: number;
+}
+
+/** Under /sandbox. Bytes serve for a name that is not UTF-8. */
+export type Path = string | Uint8Array;
+
+export type Content = string | Uint8Array | Blob | ReadableStream<Uint8Array>;
+
+/** Values as they arrive. The work starts when one is asked for, and leaving the loop cancels it. */
+export type Stream<T> = AsyncGenerator<T, void, undefined>;
+
+export type Status =
+  | "ok"
+  | "error"
+  | "timeout"
+  | "memory_limit"
+  | "killed"
+  | "cancelled"
+  | "rejected";
+
+/** How a run or a cell ended, and all that it emitted. */
+export interface Result {
+  request_id: string;
+  status: Status;
+  exit_code: number | null;
+  stdout: string;
+  stderr: string;
+  /** The exact bytes, only where they are not UTF-8. */
+  stdout_bytes?: Uint8Array;
+  stderr_bytes?: Uint8Array;
+  truncated: boolean;
+  error: { name: string; message: string; traceback: string[] } | null;
+  /** A cell's last expression. */
+  value: string | null;
+  images: Image[];
+  files: SandboxFile[];
+  limits_hit: { limit: string; value: number; message: string }[];
+  diagnostics: { rule: string; message: string; line: number; column: number; denied: boolean }[];
+  usage: { queue_ms: number; wall_ms: number; cpu_ms: number; peak_memory_bytes: number };
+  formatted?: string;
+  /** What became of a cell's variables. */
+  state?: "kept" | "rolled_back" | "lost";
+  session_created?: boolean;
+}
+
+export interface Image {
+  format: string;
+  data: Uint8Array;
+}
+
+export interface SandboxFile {
+  path: string;
+  /** The exact path, only where it is not UTF-8. */
+  path_bytes?: Uint8Array;
+  size: number;
+  /** Only a run's files carry it. */
+  data?: Uint8Array;
+}
+
+export interface SandboxFiles {
+  files: SandboxFile[];
+  truncated: boolean;
+}
+
+/** One run of a batch, by its position: its result, or the error that kept it from having one. */
+export type BatchItem =
+  | { index: number; result: Result; error?: undefined }
+  | { index: number; result?: undefined; error: EmberdError };
+
+export type CellEvent =
+  | { type: "text"; text: string; stream: "stdout" | "stderr" }
+  | { type: "image"; image: Image }
+  | { type: "result"; result: Result };
+
+export interface SessionInfo {
+  session_id: string;
+  profile: string;
+  /** In ISO 8601. */
+  created_at: string;
+  last_activity: string;
+  is_busy: boolean;
+  is_paused: boolean;
+  execution_count: number;
+  idle_timeout: number;
+  memory_mb: number;
+  cpu_ms: number;
+}
