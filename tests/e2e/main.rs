@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "clippy does not see that the macros make these tests")]
 
 mod cases;
+mod checks;
 mod cli;
 mod fidelity;
 mod grants;

@@ -30,7 +30,7 @@ class Compiler:
 
     def compile(self, source: str, name: str) -> tuple[CodeType | None, CodeType | None]:
         """The cell's statements, and its last expression where that is to be shown."""
-        tree = self._parse(source, name)
+        tree, _ = self.parse(source, name)
         last = None
         if tree.body and isinstance(tree.body[-1], _ast.Expr) and not _is_silenced(source, tree):
             last = _ast.Expression(tree.body.pop().value)
@@ -42,11 +42,12 @@ class Compiler:
         self._flags |= code.co_flags & _FUTURE_FLAGS
         return code
 
-    def _parse(self, source: str, name: str) -> Any:
-        """Python itself finds the magic lines, so that text in a string is never taken for one."""
+    def parse(self, source: str, name: str) -> tuple[Any, str]:
+        """The tree, and the source with a call in place of each magic line. Python itself finds
+        those lines, so that text in a string is never taken for one."""
         for remaining in range(_MAX_MAGICS, -1, -1):
             try:
-                return compile(source, name, "exec", self._flags | _ast.PyCF_ONLY_AST, True)
+                return compile(source, name, "exec", self._flags | _ast.PyCF_ONLY_AST, True), source
             except SyntaxError as error:
                 lines = source.split("\n")
                 index = min(error.lineno or 1, len(lines)) - 1

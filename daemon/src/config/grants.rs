@@ -89,6 +89,12 @@ fn overlap(one: &Path, other: &Path) -> bool {
 }
 
 impl Folder {
+    /// For whoever writes the code, who need not know the host's paths.
+    pub fn as_seen_inside(&self) -> String {
+        let access = if self.writable { "writable" } else { "read-only" };
+        format!("{} ({access})", self.target.display())
+    }
+
     pub fn mount(&self) -> Mount {
         let text = |path: &Path| path.to_string_lossy().into_owned();
         Mount { source: text(&self.source), target: text(&self.target), writable: self.writable }

@@ -58,6 +58,8 @@ pub(super) const IMAGE: Kind<String> = kind(image, String::clone);
 pub(super) const USER: Kind<String> = kind(user, String::clone);
 pub(super) const GROUP: Kind<String> = kind(|input| name(input, "_-.@", 256), String::clone);
 pub(super) const PROFILE: Kind<String> = kind(|input| name(input, "_-", 32), String::clone);
+pub(super) const INSTALLABLE: Kind<Option<String>> =
+    kind(installable, |it| it.clone().unwrap_or_default());
 pub(super) const MODULES: Kind<Vec<String>> = kind(modules, |modules| modules.join(", "));
 
 pub(super) const fn count<T: TryFrom<u64> + ToString, const MIN: u64, const MAX: u64>() -> Kind<T> {
@@ -199,6 +201,12 @@ fn path(input: &Input) -> Result<PathBuf, String> {
 
 fn program(input: &Input) -> Result<PathBuf, String> {
     if input.text.contains('/') { path(input) } else { Ok(input.machine.program(text(input)?)) }
+}
+
+fn installable(input: &Input) -> Result<Option<String>, String> {
+    let text = text(input)?;
+    let is_path = text.starts_with(['.', '~']);
+    Ok(Some(if is_path { path(input)?.display().to_string() } else { text.into() }))
 }
 
 fn address(input: &Input) -> Result<IpAddr, String> {

@@ -12,6 +12,7 @@ mod kinds;
 mod layers;
 mod machine;
 mod packages;
+mod policy;
 mod reader;
 mod settings;
 mod table;
@@ -26,6 +27,7 @@ pub use entry::{Entry, Origin, Scope};
 pub use grants::{Folder, Grants};
 use machine::Machine;
 pub use packages::{Index, Packages, SourceBuilds};
+pub use policy::{Policy, Severity};
 use reader::Reader;
 pub use settings::*;
 

@@ -112,7 +112,20 @@ pub struct Profile {
     /// Modules that the template imports ahead of time.
     pub preload: Vec<String>,
     pub grants: super::Grants,
+    pub policy: super::Policy,
+    /// A Nix installable, and the Python that it turned out to be when the service started.
+    pub nix: Option<String>,
+    pub python: Option<OwnPython>,
     pub limits: Limits,
+}
+
+/// A profile's Python, where it is not the runtime's.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct OwnPython {
+    pub executable: String,
+    pub version: String,
+    /// All that it needs of the host.
+    pub closure: Vec<emberd_proto::link::Mount>,
 }
 
 /// A profile's limits. A request may set its own time and memory, up to the ceilings.

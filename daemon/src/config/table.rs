@@ -133,7 +133,9 @@ fn profile(from: &mut Reader, name: String, top: Limits) -> Result<Profile, Fail
         output_bytes: from.inherit(row(key("output"), Daemon, kinds::OUTPUT), top.output_bytes)?,
     };
     let grants = super::grants::read(from, &name)?;
-    Ok(Profile { name, packages, preload, grants, limits })
+    let policy = super::policy::read(from, &name)?;
+    let nix = from.inherit(row(key("nix"), Daemon, kinds::INSTALLABLE), None)?;
+    Ok(Profile { name, packages, preload, grants, policy, nix, python: None, limits })
 }
 
 /// Few programs come near their memory limit, so each sandbox is counted at half of it.

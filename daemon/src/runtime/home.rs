@@ -22,10 +22,15 @@ pub(super) struct Home {
     folder: PathBuf,
 }
 
+/// The home of the daemon with these settings.
+pub(super) fn folder(settings: &Settings) -> PathBuf {
+    let name = hex::encode(Sha256::digest(settings.socket.as_os_str().as_encoded_bytes()));
+    settings.state_dir.join("daemons").join(&name[..12])
+}
+
 impl Home {
     pub(super) fn open(settings: &Settings) -> Result<Self> {
-        let name = hex::encode(Sha256::digest(settings.socket.as_os_str().as_encoded_bytes()));
-        let folder = settings.state_dir.join("daemons").join(&name[..12]);
+        let folder = folder(settings);
         Self::prepare(settings, folder.clone())
             .with_context(|| format!("cannot prepare the state folder {}", folder.display()))
     }

@@ -7,6 +7,7 @@ mod embedded;
 pub mod engine;
 mod home;
 pub mod image;
+pub mod nix;
 mod payload;
 mod syscalls;
 
@@ -29,6 +30,8 @@ use crate::egress::{self, AllowList};
 pub struct Blueprint {
     /// Whether it may serve more than one request.
     pub recycles: bool,
+    /// An interpreter among the `mounts`, in place of the runtime's own.
+    pub python: Option<String>,
     pub preload: Vec<String>,
     /// Variables beside those that every sandbox has.
     pub env: Vec<(String, String)>,
@@ -107,6 +110,8 @@ impl Blueprint {
     /// The part of an agent's setup that is the same in every runtime. `path` is its `PATH`.
     fn setup(&self, home: &Home, python: &str, path: &str, has_cgroup: bool) -> Setup {
         use emberd_proto::link::paths::{ENVIRONMENT, WORKDIR};
+        let own = self.python.as_deref().and_then(|python| python.rsplit_once('/'));
+        let path = own.map_or_else(|| path.to_owned(), |(folder, _)| format!("{folder}:{path}"));
         let threads = self.limits.millicpus.div_ceil(1000).to_string();
         let env = [
             ("HOME", WORKDIR),
@@ -127,7 +132,7 @@ impl Blueprint {
         Setup {
             wall: None,
             nested: self.recycles,
-            python: python.to_owned(),
+            python: self.python.as_deref().unwrap_or(python).to_owned(),
             env: env.chain(self.env.iter().cloned()).collect(),
             preload: self.preload.clone(),
             syscall_filter: syscalls::sandbox_filter(syscalls::Surroundings {

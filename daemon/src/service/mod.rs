@@ -2,6 +2,7 @@
 
 mod activity;
 mod cap;
+mod checks;
 mod folders;
 mod install;
 mod job;
@@ -76,6 +77,7 @@ impl Service {
     pub async fn start(mut settings: Settings) -> Result<Arc<Self>, Failure> {
         folders::vet(&mut settings)?;
         let runtime = runtime::open(&settings).await?;
+        runtime::nix::realise_all(&mut settings).await?;
         let pools = Pools::start(runtime, &settings).await?;
         let seats = Seats::new(settings.max_sandboxes, settings.pool.queue);
         let service = Self {

@@ -117,6 +117,7 @@ async fn feed(
     pending::<()>().await;
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is one for each operation")]
 enum Ending {
     Finished(Report),
     /// The agent found the request wrong, and ran nothing.

@@ -5,6 +5,7 @@ use std::time::Instant;
 use emberd_proto::link::ToAgent;
 use emberd_proto::{Failure, Outcome, RunRequest, Status};
 
+use super::checks::Wishes;
 use super::install::Needs;
 use super::relay::{Relayed, Terms, relay};
 use super::{Caller, Exchange, Service, activity, job};
@@ -33,12 +34,20 @@ impl Service {
         let profile = job::profile(&self.settings, request.profile.as_deref())?;
         let uncapped_output = request.uncapped_output;
         let needs = Needs::of(&request)?;
-        let job = job::job(&self.settings, profile, request)?;
+        let wishes = Wishes { format: request.format, lint: request.lint };
+        let mut job = job::job(&self.settings, profile, request)?;
         let file_bytes = job.files.iter().map(|file| file.size).reduce(u64::saturating_add);
         let terms =
             Terms { budget: job.budget, limits: profile.limits, uncapped_output, file_bytes };
 
         let queued = Instant::now();
+        let checks = self.check_script(&caller.owner, profile, &mut job.code, wishes);
+        let Some(checked) = exchange.cancel.run_until_cancelled(checks).await.transpose()? else {
+            return Ok(Outcome::new(Status::Cancelled));
+        };
+        if let Some(rejection) = checked.rejection() {
+            return Ok(rejection);
+        }
         let admitted = async {
             self.check_python(profile, &needs).await?;
             let pool = self.pools.get(profile, &exchange.events).await?;
@@ -66,7 +75,7 @@ impl Service {
         if is_sound && !ran_out {
             container.release();
         }
-        let mut outcome = answer?.outcome;
+        let mut outcome = checked.annotate(answer?.outcome);
         outcome.usage.queue = queue;
         Ok(outcome)
     }

@@ -35,7 +35,8 @@ pub(super) fn bare_blueprint(profile: &Profile, recycles: bool) -> Blueprint {
         recycles,
         preload: Vec::new(),
         env: Vec::new(),
-        mounts: Vec::new(),
+        python: profile.python.as_ref().map(|own| own.executable.clone()),
+        mounts: profile.python.iter().flat_map(|own| own.closure.clone()).collect(),
         network: AllowList::default(),
         limits: ContainerLimits {
             millicpus: limits.millicpus,

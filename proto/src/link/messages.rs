@@ -207,6 +207,7 @@ impl Budget {
 
 /// From an agent.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+#[expect(clippy::large_enum_variant, reason = "each is decoded and taken apart at once")]
 pub enum FromAgent {
     Spare(SandboxId),
     Attached,

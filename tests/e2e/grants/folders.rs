@@ -19,7 +19,8 @@ print(attempt(write, "/srv/out/result", b"42"))
 
 const TALK: &str = r#"
 import socket
-if syscall(444, 0, 0, 1) >= 9 if works(syscall, 444, 0, 0, 1) else False:
+landlock_version = libc.syscall(444, 0, 0, 1)
+if landlock_version >= 9:
     for path in "/data/late.sock", "/srv/out/late.sock":
         assert attempt(socket.socket(socket.AF_UNIX).connect, path) == "EACCES", path
     assert attempt(os.mkfifo, "/srv/out/fifo") == "EACCES"

@@ -55,8 +55,10 @@ for url in f"localhost:{plain}/1", f"localhost:{unlisted}/2", f"127.1:{unlisted}
 kept.request("GET", f"http://localhost:{plain}/headers", headers={"Host": "other", "Proxy-Authorization": "x", "X-kept": "1"})
 print(sorted(kept.getresponse().read().decode().replace(str(plain), "N").strip().splitlines()))
 print(attempt(socket.socket().connect, ("127.0.0.1", plain)))
-kept.request("GET", f"http://localhost:{plain}/away")
-print(kept.getresponse().status)
+try:
+    urlopen(f"http://localhost:{plain}/away")
+except urllib.error.HTTPError as error:
+    print(error.code)
 "#;
 
 const CROWD: &str = r#"
@@ -140,7 +142,7 @@ fn only_what_is_listed_is_reached_and_only_through_the_proxy(rig: &Rig) {
         403 emberd: 127.0.0.1:N is not in this sandbox's network allow-list\n\
         200 hello /4\n\
         ['Accept-Encoding: identity', 'Host: localhost:N', 'X-kept: 1']\n\
-        ECONNREFUSED\n302\n";
+        ECONNREFUSED\n403\n";
     assert_eq!(daemon.run(scene.script(BOUNDARIES)).ok(), expected);
     let logged = format!("localhost:{unlisted} is not in");
     eventually("the refusal is logged", || daemon.log().contains(&logged));

@@ -25,7 +25,7 @@ class Handler(BaseHTTPRequestHandler):
             self.rfile.read()
             note("released")
         elif self.path == "/away":
-            self.answer(b"", 302, Location=f"http://127.0.0.1:{servers[2].server_port}/")
+            self.answer(b"", 302, Location=f"http://localhost:{servers[2].server_port}/")
         elif self.path == "/headers":
             self.answer(str(self.headers).encode())
         elif self.path == "/big":

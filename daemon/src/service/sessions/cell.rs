@@ -99,7 +99,16 @@ impl Service {
         let exchange = Exchange { cancel: exchange.cancel.child_token(), ..exchange };
         let _running = Running::new(session, exchange.cancel.clone());
         let mut code = cell.code;
-        if let Some((packages, rest)) = magics::split_installs(&code) {
+        let installs = magics::split_installs(&code);
+        let python = installs.as_ref().map_or(&code, |(_, rest)| rest);
+        let checks = self.check_cell(&session.owner, &tenancy.profile, python, &session.imports);
+        let Some(checked) = exchange.cancel.run_until_cancelled(checks).await.transpose()? else {
+            return Ok(not_run());
+        };
+        if let Some(rejection) = checked.rejection() {
+            return Ok(Report { kept: true, ..rejection.into() });
+        }
+        if let Some((packages, rest)) = installs {
             let install = self.install(visit, packages, None, &exchange.events);
             let Some(message) = exchange.cancel.run_until_cancelled(install).await else {
                 return Ok(not_run());
@@ -124,7 +133,7 @@ impl Service {
         facts.info.execution_count += 1;
         facts.info.cpu = facts.info.cpu.saturating_add(report.outcome.usage.cpu);
         facts.is_spoiled |= report.outcome.status == Status::MemoryLimit;
-        Ok(report)
+        Ok(Report { outcome: checked.annotate(report.outcome), ..report })
     }
 }
 

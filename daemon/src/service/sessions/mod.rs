@@ -140,15 +140,18 @@ impl Service {
         let profile = self.likely_session_profile(profile)?;
         Ok(SessionReply::Profile(ProfileInfo {
             name: profile.name.clone(),
-            python_version: self.status().python_version,
+            python_version: profile
+                .python
+                .as_ref()
+                .map_or_else(|| self.status().python_version, |own| own.version.clone()),
             packages: profile.packages.brief(),
             timeout: profile.limits.timeout,
             max_timeout: self.settings.max_timeout,
             idle_timeout: self.settings.idle_timeout,
             memory_bytes: profile.limits.memory_bytes,
             disk_bytes: profile.limits.disk_bytes,
-            network: Vec::new(),
-            folders: Vec::new(),
+            network: profile.grants.network.rules().iter().map(ToString::to_string).collect(),
+            folders: profile.grants.folders.iter().map(crate::config::Folder::as_seen_inside).collect(),
         }))
     }
 }

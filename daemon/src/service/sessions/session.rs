@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::keeper;
 use crate::config::Profile;
 use crate::pool::{Lease, Owner};
+use crate::service::checks::Imports;
 use crate::service::seats::Seat;
 use crate::service::supply::Supply;
 
@@ -30,6 +31,7 @@ pub(in crate::service) struct Session {
     pub(super) home: sync::Mutex<Option<Arc<Tenancy>>>,
     pub(super) facts: Mutex<Facts>,
     pub(super) woken: Notify,
+    pub(super) imports: Imports,
     end: watch::Sender<Option<End>>,
 }
 
@@ -122,6 +124,7 @@ impl Session {
             home: None.into(),
             facts: facts.into(),
             woken: Notify::new(),
+            imports: Imports::default(),
             end: watch::Sender::new(None),
         })
     }

@@ -1,0 +1,110 @@
+//! The sandbox in which ruff runs. It has none of a profile's grants, and no file of a request's.
+
+use std::path::Path;
+use std::time::Duration;
+
+use emberd_proto::link::{Budget, Job, ToAgent};
+use emberd_proto::units::MIB;
+use emberd_proto::{Failure, Outcome, Output, Status};
+use futures_util::{StreamExt, stream};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use crate::config::{Folder, Grants, Limits, Policy, Profile};
+use crate::environments::{Requirements, Tool};
+use crate::pool::Owner;
+use crate::service::relay::{Relayed, Terms, relay};
+use crate::service::{Exchange, Service};
+
+const DRIVER: &[u8] = include_bytes!("check.py");
+const RUFF: &str = "/.emberd/ruff";
+const PRELOAD: [&str; 8] =
+    ["ast", "base64", "json", "pkgutil", "runpy", "subprocess", "tokenize", "typing"];
+const LIMITS: Limits = Limits {
+    timeout: Duration::from_secs(30),
+    memory_bytes: 512 * MIB,
+    millicpus: 1000,
+    processes: 16,
+    disk_bytes: MIB,
+    output_bytes: 64 * MIB,
+};
+
+/// Ruff, at work for one request.
+pub(super) struct Ruff<'a> {
+    pub(super) service: &'a Service,
+    pub(super) owner: &'a Owner,
+    /// The profile that the code is for.
+    pub(super) profile: &'a Profile,
+}
+
+impl Ruff<'_> {
+    /// The driver's report, or why it has none. The outer error is emberd's own.
+    pub(super) async fn ask<T: DeserializeOwned>(
+        &self,
+        order: &Value,
+        code: &[u8],
+    ) -> Result<Result<T, String>, Failure> {
+        let input = [order.to_string().as_bytes(), b"\n", code].concat();
+        let (outcome, output) = self.drive(input).await?;
+        let said = String::from_utf8_lossy(&output.stderr);
+        Ok(match (outcome.status, outcome.error) {
+            (Status::Ok, _) => serde_json::from_slice(&output.stdout).map_err(|it| it.to_string()),
+            (_, Some(error)) if said.is_empty() => Err(error.message),
+            _ => Err(format!("{:.2000}", said.trim())),
+        })
+    }
+
+    async fn drive(&self, input: Vec<u8>) -> Result<(Outcome, Output), Failure> {
+        let Service { pools, activity, .. } = self.service;
+        let (events, mut emitted) = mpsc::channel(1);
+        let profile = own_profile(pools.environments.tools.get(Tool::Ruff).await?, self.profile);
+        let container = pools.get(&profile, &events).await?.acquire(self.owner.clone()).await?;
+        let Limits { timeout, memory_bytes, .. } = LIMITS;
+        let budget = Budget { timeout, cpu_timeout: None, memory_bytes };
+        let job = Job {
+            code: DRIVER.into(),
+            args: vec![RUFF.into()],
+            env: Vec::new(),
+            files: Vec::new(),
+            budget,
+            return_file_data: false,
+        };
+        let operation = ToAgent::Run(container.sandbox(), job);
+        let terms = Terms { budget, limits: LIMITS, uncapped_output: false, file_bytes: None };
+        let input = stream::iter([input]).boxed();
+        let exchange = Exchange { input, events, cancel: CancellationToken::new() };
+        let mut output = Output::default();
+        let (Relayed { answer, is_sound }, ()) = tokio::join!(
+            relay(&container, operation, &terms, exchange, &activity.evicted),
+            async {
+                while let Some(event) = emitted.recv().await {
+                    output.push(event);
+                }
+            },
+        );
+        let outcome = answer?.outcome;
+        if is_sound && outcome.status != Status::MemoryLimit {
+            container.release();
+        }
+        Ok((outcome, output))
+    }
+}
+
+/// No request can name it, since the name is not one that settings can have.
+fn own_profile(ruff: &Path, served: &Profile) -> Profile {
+    // Which syntax is valid depends on the Python.
+    let suffix = served.python.as_ref().map(|_| format!(".{}", served.name)).unwrap_or_default();
+    let ruff = Folder { source: ruff.into(), target: RUFF.into(), writable: false };
+    Profile {
+        name: format!(".checks{suffix}"),
+        nix: None,
+        python: served.python.clone(),
+        packages: Requirements::default(),
+        preload: PRELOAD.map(String::from).into(),
+        grants: Grants { folders: vec![ruff], ..Grants::default() },
+        policy: Policy::default(),
+        limits: LIMITS,
+    }
+}
