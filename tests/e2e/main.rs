@@ -12,4 +12,5 @@ mod limits;
 mod pool;
 mod probe;
 mod protocol;
+mod pythons;
 mod table;

@@ -34,7 +34,7 @@ pub use cli::Exited;
 pub use daemon::Daemon;
 pub use home::Home;
 pub use mode::Mode;
-pub use rig::{CANARY, Rig};
+pub use rig::{CANARY, Rig, skip};
 pub use run::{IntoScript, Ran, Running};
 
 /// How long anything may take before a test fails. Generous, because the machine may be loaded.

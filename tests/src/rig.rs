@@ -20,6 +20,14 @@ pub struct Rig {
     pub mode: Mode,
 }
 
+/// Says loudly that the calling test cannot run on this machine. In CI, panics.
+pub fn skip(why: &str) {
+    assert!(env::var_os("CI").is_none(), "{why}, and CI may skip nothing");
+    let test = thread::current();
+    // libtest captures `eprintln!`, but not a write to the stream itself.
+    let _ = writeln!(io::stderr(), "SKIPPED, {why}: {}", test.name().unwrap_or("?"));
+}
+
 impl Rig {
     pub fn new(binary: impl Into<PathBuf>, mode: Mode) -> Self {
         Self { binary: binary.into(), mode }
@@ -31,14 +39,11 @@ impl Rig {
 
     /// Whether this machine can run the mode. Where it cannot, says so loudly; in CI, panics.
     pub fn is_available(&self) -> bool {
-        if !self.mode.has_engine() || engine::answers() {
-            return true;
+        let is_available = !self.mode.has_engine() || engine::answers();
+        if !is_available {
+            skip("no Docker engine");
         }
-        assert!(env::var_os("CI").is_none(), "no Docker engine answers, and CI may skip nothing");
-        let test = thread::current();
-        // libtest captures `eprintln!`, but not a write to the stream itself.
-        let _ = writeln!(io::stderr(), "SKIPPED, no Docker engine: {}", test.name().unwrap_or("?"));
-        false
+        is_available
     }
 
     /// Fresh folders and settings for this mode, with no daemon yet.

@@ -66,7 +66,7 @@ class Ending:
         last = (error, type(error), error, error.__traceback__)
         skip = 0 if sys.version_info >= (3, 12) else 1
         vars(sys).update(zip(_LAST_EXCEPTION[skip:], last[skip:]))
-        traceback = _format(error)
+        traceback = format_error(error)
         report(self._control, error, traceback)
         hook = getattr(sys, "excepthook", _default_hook)
         if hook is _default_hook:
@@ -78,7 +78,7 @@ class Ending:
             return _requested_code(request)
         except BaseException as failure:
             below = failure.__traceback__.tb_next if failure.__traceback__ else None
-            _complain("Error in sys.excepthook:\n" + _format(failure.with_traceback(below)))
+            _complain("Error in sys.excepthook:\n" + format_error(failure.with_traceback(below)))
             _complain("\nOriginal exception was:\n" + traceback)
         return 1
 
@@ -88,7 +88,7 @@ class Ending:
             try:
                 _modules["threading"]._shutdown()
             except BaseException as error:
-                _complain(f"Exception ignored in: {_modules['threading']!r}\n{_format(error)}")
+                _complain(f"Exception ignored in: {_modules['threading']!r}\n{format_error(error)}")
         atexit._run_exitfuncs()
         flushed = flush_stdio()
         if not was_interrupted and (_thread._count() or not flushed):
@@ -192,7 +192,7 @@ def _requested_code(request: SystemExit) -> int:
     return 1
 
 
-def _format(error: BaseException) -> str:
+def format_error(error: BaseException) -> str:
     """What Python's own hook prints, suggestions and all."""
     real, captured = getattr(sys, "stderr", None), io.StringIO()
     sys.stderr = captured

@@ -128,6 +128,10 @@ def _launch(interpreter: Interpreter, control: Control, code: bytes, args: list[
         for problem in raised:
             ending.report(control, problem, "")
         _become(_SCRIPT, *args, env={})
+    if sys.version_info < (3, 10):
+        # The old tokenizer places some errors differently in a file than in a string.
+        ending.report(control, raised[0], ending.format_error(raised[0]))
+        _become(_SCRIPT, *args, env={})
     finish(raised)
     return None
 

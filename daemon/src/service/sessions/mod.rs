@@ -151,7 +151,12 @@ impl Service {
             memory_bytes: profile.limits.memory_bytes,
             disk_bytes: profile.limits.disk_bytes,
             network: profile.grants.network.rules().iter().map(ToString::to_string).collect(),
-            folders: profile.grants.folders.iter().map(crate::config::Folder::as_seen_inside).collect(),
+            folders: profile
+                .grants
+                .folders
+                .iter()
+                .map(crate::config::Folder::as_seen_inside)
+                .collect(),
         }))
     }
 }
