@@ -1,8 +1,8 @@
 //! Resolves a name once, and connects only to an address that has been checked.
 
 use std::io;
-use std::net::{IpAddr, ToSocketAddrs};
-use std::sync::LazyLock;
+use std::net::{IpAddr, ToSocketAddrs, UdpSocket};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use futures_util::future::select_ok;
@@ -20,7 +20,9 @@ const HEAD_START: Duration = Duration::from_millis(250);
 const MOST_ADDRESSES: usize = 4;
 
 /// A lookup holds a thread that the whole daemon needs, and cannot be cancelled.
-static LOOKUPS: Semaphore = Semaphore::const_new(64);
+static LOOKUPS: Semaphore = Semaphore::const_new(128);
+/// How many of those one container may have.
+pub(super) const LOOKUP_SHARE: usize = 4;
 /// All sandboxes together leave the daemon most of its descriptors.
 static CONNECTIONS: LazyLock<Semaphore> = LazyLock::new(|| {
     let files = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft);
@@ -37,12 +39,16 @@ pub(super) struct Upstream {
     pub(super) permit: SemaphorePermit<'static>,
 }
 
-pub(super) async fn dial(allowed: &AllowList, to: &Destination) -> Result<Upstream, Refusal> {
+pub(super) async fn dial(
+    allowed: &AllowList,
+    lookups: &Arc<Semaphore>,
+    to: &Destination,
+) -> Result<Upstream, Refusal> {
     allowed.admit(to).map_err(|why| Refusal(StatusCode::FORBIDDEN, why))?;
     let attempt = async {
+        let found = resolve(&to.host, lookups).await.map_err(|error| unreachable(to, &error))?;
+        let addresses = admitted(allowed, to, found, is_own)?;
         let permit = CONNECTIONS.acquire().await.expect("it is never closed");
-        let found = resolve(&to.host).await.map_err(|error| unreachable(to, &error))?;
-        let addresses = admitted(allowed, to, found)?;
         let stream = connect(addresses, to.port).await.map_err(|error| unreachable(to, &error))?;
         Ok(Upstream { stream, permit })
     };
@@ -56,17 +62,24 @@ pub(super) fn unreachable(to: &Destination, error: &dyn std::error::Error) -> Re
     Refusal(StatusCode::BAD_GATEWAY, format!("cannot reach {to}: {error}"))
 }
 
-async fn resolve(host: &Host) -> io::Result<Vec<IpAddr>> {
+async fn resolve(host: &Host, lookups: &Arc<Semaphore>) -> io::Result<Vec<IpAddr>> {
     let name = match host {
         Host::Address(address) => return Ok(vec![*address]),
         Host::Name(name) => name.clone(),
     };
+    let share = lookups.clone().acquire_owned().await.expect("it is never closed");
     let permit = LOOKUPS.acquire().await.expect("it is never closed");
     let look_up = move || {
-        let _permit = permit;
+        let _held = (share, permit);
         Ok((name, 0).to_socket_addrs()?.map(|found| found.ip().to_canonical()).collect())
     };
     tokio::task::spawn_blocking(look_up).await?
+}
+
+/// The kernel binds a socket only to an address of the host's. Nothing is sent.
+fn is_own(address: IpAddr) -> bool {
+    let foreign = [libc::EADDRNOTAVAIL, libc::EAFNOSUPPORT].map(Some);
+    !UdpSocket::bind((address, 0)).is_err_and(|error| foreign.contains(&error.raw_os_error()))
 }
 
 /// Those of a name's addresses that may be tried, of which there is at least one.
@@ -74,9 +87,12 @@ pub(super) fn admitted(
     allowed: &AllowList,
     to: &Destination,
     mut found: Vec<IpAddr>,
+    is_own: impl Fn(IpAddr) -> bool,
 ) -> Result<Vec<IpAddr>, Refusal> {
     let mut why = format!("{to} has no address");
-    found.retain(|&address| allowed.admit_address(to, address).map_err(|it| why = it).is_ok());
+    found.retain(|&address| {
+        allowed.admit_address(to, address, is_own(address)).map_err(|it| why = it).is_ok()
+    });
     let first = *found.first().ok_or(Refusal(StatusCode::FORBIDDEN, why))?;
     // A host may lack a route to one whole family.
     if let Some(other) = found.iter().position(|it| it.is_ipv4() != first.is_ipv4()) {

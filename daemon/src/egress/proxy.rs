@@ -1,6 +1,7 @@
 //! The HTTP proxy: `CONNECT` tunnels, and plain requests for an `http://` URL.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -13,6 +14,7 @@ use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::io::DuplexStream;
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Interval, MissedTickBehavior};
 
@@ -29,6 +31,7 @@ const HOP_BY_HOP: [&str; 6] =
 /// One container's proxy.
 pub(super) struct Proxy {
     allowed: AllowList,
+    lookups: Arc<Semaphore>,
     refusals: tokio::sync::Mutex<Interval>,
 }
 
@@ -39,7 +42,11 @@ impl Proxy {
     pub(super) fn new(allowed: AllowList) -> Self {
         let mut refusals = tokio::time::interval(REFUSAL_PACE);
         refusals.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Self { allowed, refusals: refusals.into() }
+        Self {
+            allowed,
+            lookups: Semaphore::new(dial::LOOKUP_SHARE).into(),
+            refusals: refusals.into(),
+        }
     }
 
     /// Serves one connection, and checks each request on it.
@@ -64,7 +71,7 @@ impl Proxy {
     ) -> Result<Response<Body>, Infallible> {
         let dialled = async {
             let to = destination(request.method(), request.uri())?;
-            let upstream = dial::dial(&self.allowed, &to).await?;
+            let upstream = dial::dial(&self.allowed, &self.lookups, &to).await?;
             tracing::debug!(profile = &*self.allowed.owner, %to, "a sandbox connected");
             metrics::counter!("emberd_egress_total", "result" => "connected").increment(1);
             Ok((to, upstream))

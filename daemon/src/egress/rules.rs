@@ -75,9 +75,15 @@ impl AllowList {
         Err(format!("{to} is not in this sandbox's network allow-list"))
     }
 
-    /// Whether an admitted destination may be reached at `address`.
-    pub(super) fn admit_address(&self, to: &Destination, address: IpAddr) -> Result<(), String> {
-        let Some((special, kind)) = address::special(address) else { return Ok(()) };
+    /// Whether an admitted destination may be reached at `address`, which may be the host's own.
+    pub(super) fn admit_address(
+        &self,
+        to: &Destination,
+        address: IpAddr,
+        is_own: bool,
+    ) -> Result<(), String> {
+        let own = is_own.then(|| (address.into(), "this host's own"));
+        let Some((special, kind)) = address::special(address).or(own) else { return Ok(()) };
         // A range as wide as 0.0.0.0/0 was not written with the host's own networks in mind.
         let lists_it = |hosts: &Hosts| match hosts {
             Hosts::Addresses(block) => block.contains(address.into()) && special.contains(*block),

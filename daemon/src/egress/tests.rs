@@ -12,6 +12,8 @@ use super::rules::Host;
 use super::{AllowList, Rule, address, environment};
 
 const PUBLIC: &str = "93.184.215.14";
+/// A public address of the imagined host.
+const OWN: &str = "93.184.215.99";
 
 fn list(rules: &str) -> AllowList {
     AllowList::new("test", rules.split_whitespace().map(|rule| rule.parse().unwrap()))
@@ -26,7 +28,8 @@ fn verdict(rules: &str, target: &str, found: &str) -> Result<String, String> {
         Host::Address(address) => vec![address],
         Host::Name(_) => found.split(' ').map(|address| address.parse().unwrap()).collect(),
     };
-    let tried = admitted(&allowed, &to, found).map_err(why)?;
+    let tried =
+        admitted(&allowed, &to, found, |address| address.to_string() == OWN).map_err(why)?;
     Ok(tried.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(" "))
 }
 
@@ -84,6 +87,9 @@ fn a_name_leads_inward_only_to_an_address_that_is_listed_with_that_port() {
         ("db.test 10.1.0.0/16", "10.2.0.0", None),
         ("10.1.0.0/16", "10.1.2.3", None),
         ("db.test [fd00::/8]", "fd00::5", Some("fd00::5")),
+        ("*", OWN, None),
+        ("* 93.184.0.0/16", OWN, None),
+        ("db.test 93.184.215.99", OWN, Some(OWN)),
         ("db.test localhost", "127.0.0.1", None),
         ("db.test", "127.0.0.1 93.184.215.14 ::1", Some(PUBLIC)),
         ("*", "2606::1 2606::2 2606::3 2606::4 1.1.1.1", Some("2606::1 1.1.1.1 2606::3 2606::4")),

@@ -67,7 +67,12 @@ fn find_door(source: &Path) -> Option<PathBuf> {
     let mut left = MOST_INSPECTED;
     while let Some(folder) = folders.pop_front() {
         for entry in folder.read_dir().into_iter().flatten().flatten() {
-            left = left.checked_sub(1)?;
+            if left == 0 {
+                let folder = source.display();
+                tracing::warn!(%folder, "only {MOST_INSPECTED} entries were searched for sockets and FIFOs");
+                return None;
+            }
+            left -= 1;
             match entry.file_type() {
                 Ok(kind) if kind.is_socket() || kind.is_fifo() => return Some(entry.path()),
                 Ok(kind) if kind.is_dir() => folders.push_back(entry.path()),
