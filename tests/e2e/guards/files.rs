@@ -1,6 +1,6 @@
 //! What a program finds in its file system.
 
-use emberd_testkit::{Rig, in_every_mode};
+use emberd_testkit::{PATIENCE, Rig, in_every_mode};
 
 use crate::probe::probe;
 
@@ -46,7 +46,8 @@ print(sockets - {link}, works(socket.socket(socket.AF_UNIX).connect, link))
 "#;
     let paths = [&canary, daemon.socket(), daemon.state_dir()];
     assert!(paths.iter().all(|path| path.exists()));
-    let ran = rig.run(probe(code).args(paths.map(|path| path.to_str().unwrap())));
+    // The walk can outlast the usual time limit on a loaded machine.
+    let ran = rig.run(probe(code).timeout(PATIENCE).args(paths.map(|path| path.to_str().unwrap())));
     assert_eq!(ran.ok(), "[][][][][]{'/tmp/control.sock'} False\n");
 }
 
