@@ -14,6 +14,8 @@ HAS_APPARMOR_4 = Path("/etc/apparmor.d/abi/4.0").exists()
 PATIENCE = 240
 
 CONFIG = """
+memory = "96m"
+
 [profiles.tight]
 processes = 16
 disk = "4m"

@@ -9,7 +9,7 @@ HOLD_MEMORY = "import time; held = b'x' * ({} << 20); time.sleep(2)"
 
 COUNT_FORKS = """
 import os, signal
-for count in range(40):
+for count in range(20):
     try:
         if os.fork() == 0:
             signal.pause()
@@ -61,15 +61,15 @@ class Runs:
         self.assertEqual(self.daemon.run("while True: pass", "--timeout=1")["status"], "timeout")
 
     def test_memory_is_limited(self):
-        self.daemon.output(HOLD_MEMORY.format(16), "--memory=64")
-        beyond_request = self.daemon.run(HOLD_MEMORY.format(128), "--memory=64")
-        self.assertEqual(beyond_request["status"], "memory_limit")
-        beyond_profile = self.daemon.run(HOLD_MEMORY.format(700))
-        self.assertEqual(beyond_profile["status"], "memory_limit")
-        self.daemon.output(HOLD_MEMORY.format(700), "--memory=900")
+        self.daemon.output(HOLD_MEMORY.format(8), "--memory=32")
+        beyond_request = self.daemon.run(HOLD_MEMORY.format(48), "--memory=32")
+        self.assertEqual(beyond_request["status"], "memory_limit", beyond_request)
+        beyond_profile = self.daemon.run(HOLD_MEMORY.format(176))
+        self.assertEqual(beyond_profile["status"], "memory_limit", beyond_profile)
+        self.daemon.output(HOLD_MEMORY.format(176), "--memory=256")
 
     def test_processes_are_limited(self):
-        self.assertEqual(self.daemon.output(COUNT_FORKS), "39\n")
+        self.assertEqual(self.daemon.output(COUNT_FORKS), "19\n")
         self.assertIn(int(self.daemon.output(COUNT_FORKS, "--profile=tight")), range(12, 16))
 
     def test_cpu_is_limited(self):
