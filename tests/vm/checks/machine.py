@@ -17,10 +17,9 @@ CONFIG = """
 memory = "96m"
 
 [profiles.tight]
+preload = []
 processes = 16
 disk = "4m"
-
-[profiles.slow]
 cpus = 0.25
 """
 
@@ -80,6 +79,8 @@ class Daemon:
             f"EMBERD_STATE_DIR={folder}/state",
             f"EMBERD_RUNTIME={runtime}",
             "EMBERD_POOL_SIZE=1",
+            "EMBERD_POOL_THAWED=1",
+            "EMBERD_MAX_SANDBOXES=1",
             "EMBERD_TIMEOUT=120",
         ]
         self._log = folder / "log"

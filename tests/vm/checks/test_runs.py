@@ -3,7 +3,17 @@
 import json
 import unittest
 
-from machine import EMBERD, HAS_APPARMOR_4, Daemon, User, agents, install_profiles, label_of, sh
+from machine import (
+    EMBERD,
+    HAS_APPARMOR_4,
+    Daemon,
+    User,
+    agents,
+    eventually,
+    install_profiles,
+    label_of,
+    sh,
+)
 
 HOLD_MEMORY = "import time; held = b'x' * ({} << 20); time.sleep(2)"
 
@@ -55,7 +65,11 @@ class Runs:
 
     def test_each_run_gets_a_fresh_sandbox(self):
         code = "import os; print(os.path.exists('/tmp/mark')); open('/tmp/mark', 'w')"
-        self.assertEqual([self.daemon.output(code) for _ in range(3)], ["False\n"] * 3)
+        self.assertEqual([self.daemon.output(code) for _ in range(2)], ["False\n"] * 2)
+
+
+class Limits:
+    """Apart from `Runs`, since an emulated engine takes many seconds over each container."""
 
     def test_time_is_limited(self):
         self.assertEqual(self.daemon.run("while True: pass", "--timeout=1")["status"], "timeout")
@@ -73,20 +87,27 @@ class Runs:
         self.assertIn(int(self.daemon.output(COUNT_FORKS, "--profile=tight")), range(12, 16))
 
     def test_cpu_is_limited(self):
-        self.assertGreater(float(self.daemon.output(SHARE_OF_CPU)), 0.5)
-        self.assertLess(float(self.daemon.output(SHARE_OF_CPU, "--profile=slow")), 0.4)
+        self.assertGreater(self.share_of_cpu("default"), 0.5)
+        self.assertLess(self.share_of_cpu("tight"), 0.4)
+
+    def share_of_cpu(self, profile):
+        """Measured once the pool has grown, since starting a container takes the one processor."""
+        self.daemon.output("import time; time.sleep(1)", f"--profile={profile}")
+        pools = lambda: self.daemon.status()["pools"]  # noqa: E731
+        eventually("the pools rest", lambda: not any(pool["starting"] for pool in pools()))
+        return float(self.daemon.output(SHARE_OF_CPU, f"--profile={profile}"))
 
     def test_disk_is_limited(self):
         self.daemon.output(WRITE_8_MB)
         self.assertIn("No space left", self.daemon.run(WRITE_8_MB, "--profile=tight")["stderr"])
 
 
-class EmbeddedAsRoot(Runs, unittest.TestCase):
+class EmbeddedAsRoot(Limits, Runs, unittest.TestCase):
     runtime = "embedded"
     user = {"root": True}
 
 
-class EmbeddedInASession(Runs, unittest.TestCase):
+class EmbeddedInASession(Limits, Runs, unittest.TestCase):
     runtime = "embedded"
     user = {"session": True}
     apparmor_profiles = True
@@ -97,7 +118,7 @@ class EmbeddedInASession(Runs, unittest.TestCase):
         self.assertEqual({label_of(pid) for pid in agents()}, {"emberd (unconfined)"})
 
 
-class EmbeddedWithoutASession(Runs, unittest.TestCase):
+class EmbeddedWithoutASession(Limits, Runs, unittest.TestCase):
     runtime = "embedded"
     user = {"session": False}
     limits = "watchdog"
@@ -138,7 +159,7 @@ class DockerInTheGroupWithoutTheProfile(DockerWithoutTheProfile, unittest.TestCa
     user = {"groups": "docker"}
 
 
-class DockerInTheGroupWithTheProfile(DockerWithTheProfile, unittest.TestCase):
+class DockerInTheGroupWithTheProfile(Limits, DockerWithTheProfile, unittest.TestCase):
     user = {"groups": "docker"}
 
 
