@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 
-from . import runner, template
+from . import frameless, runner, template
 from .interpreter import Interpreter
 
 
@@ -17,5 +17,5 @@ def start(started_with: set[str]) -> object:
     interpreter = Interpreter(started_with)
     if sys.argv[1] == "template":
         template.serve(interpreter)
-        return runner.await_job(interpreter)
+        return frameless.prepared_on_release(lambda: runner.await_job(interpreter))
     return runner.resume(interpreter)

@@ -100,6 +100,16 @@ class Ending:
         return code
 
 
+def rehearse(interpreter: Interpreter) -> None:
+    """The steps of an ending that can be repeated."""
+    sys.settrace(None)
+    sys.setprofile(None)
+    flush_stdio()
+    figures.show_open_figures()
+    release_modules(interpreter)
+    _flush_surviving_files()
+
+
 def report(control: Control, error: BaseException, traceback: str) -> None:
     """Tells the agent of an uncaught exception."""
     try:

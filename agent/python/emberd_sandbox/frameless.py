@@ -11,6 +11,8 @@ raised into the generator. So the script is made the `close` of an iterator.
 from __future__ import annotations
 
 import builtins
+import os
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,6 +33,29 @@ class _Closing:
 
     def __next__(self) -> None:
         return None
+
+
+class _Prologue:
+    def __init__(self, prepare: Callable[[], object], prepared: list[object]) -> None:
+        self._prepare, self._prepared = prepare, prepared
+
+    def __del__(self) -> None:
+        try:
+            self._prepared.append(self._prepare())
+        except BaseException:
+            # Python would ignore it here, and exit as if the script had succeeded.
+            sys.__excepthook__(*sys.exc_info())  # type: ignore[arg-type]
+            os._exit(1)
+
+
+def prepared_on_release(prepare: Callable[[], object]) -> object:
+    """Returns an object whose release calls `prepare`, and then releases what that returned.
+
+    Waiting for a request in `prepare` leaves nothing of the boot script's own ending until after it.
+    """
+    prepared: list[object] = []
+    # A list releases its items from the last to the first.
+    return [prepared, _Prologue(prepare, prepared)]
 
 
 def on_release(call: Callable[[], object], then: Callable[[list[BaseException]], object]) -> object:

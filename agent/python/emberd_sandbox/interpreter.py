@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from . import warmup
 from .packages import Packages
 
 TYPE_CHECKING = False
@@ -60,6 +61,7 @@ class Interpreter:
         try:
             for name in names:
                 _import(name)
+            warmup.warm_template()
         finally:
             sys.meta_path.remove(self.packages)
             environ.__getitem__ = look_up  # type: ignore[method-assign]

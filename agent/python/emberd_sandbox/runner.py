@@ -7,7 +7,7 @@ import os
 import sys
 import time
 
-from . import ending, figures, frameless, stdio
+from . import ending, figures, frameless, stdio, warmup
 from .confine import WORKDIR
 from .interpreter import Interpreter
 from .messages import CONTROL, Control, decode, encode
@@ -32,28 +32,16 @@ _PRISTINE_MAIN = {
     if name in ("__loader__", "__annotations__", "__builtins__", "__file__", "__cached__")
 }
 
-# General work of our own, which touches the pages that most programs will need.
-_REHEARSAL = b"""
-import sys
-def describe(items, *, scale=2.5):
-    return {f"{key}!": [len(key) * scale, n + 1] for n, key in enumerate(sorted(items)) if key}
-class Row:
-    pass
-for word in "one two".split():
-    print(word, 3 + 4, describe([word]), str(Row)[:2], sum(map(int, "12")))
-print(len(sys.argv))
-"""
-
 
 def rehearse(interpreter: Interpreter) -> None:
     """Goes through a run's motions, so that a fork takes its page faults before the request."""
-    code = decode(encode(b"run", _REHEARSAL, b"", b"", b""))[1]
+    warmup.warm_spare()
+    code = decode(encode(b"run", warmup.LANGUAGE, b"", b"", b""))[1]
     interpreter.can_honour({}, _strings(b""))
     _is_plain_text(code)
     sys.modules["__main__"] = _new_main()
     frameless.on_release(_compile(code), lambda raised: None)
-    ending.flush_stdio()
-    ending.release_modules(interpreter)
+    ending.rehearse(interpreter)
 
 
 def await_job(interpreter: Interpreter) -> object:

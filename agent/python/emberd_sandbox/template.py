@@ -28,8 +28,8 @@ def serve(interpreter: Interpreter) -> None:
     except Exception as error:
         agent.send(messages.encode(b"failed", messages.text(str(error), 1500)))
         os._exit(1)
-    inherited = [descriptor for descriptor in _open_descriptors() if descriptor > 2]
     gc.collect()
+    inherited = [descriptor for descriptor in _open_descriptors() if descriptor > 2]
     # The collector would otherwise write to, and so copy, every page of objects in each fork.
     gc.freeze()
     agent.send(messages.encode(b"ready", sys.version.split()[0].encode()))
