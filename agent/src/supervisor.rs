@@ -58,10 +58,10 @@ pub(crate) async fn attend(
     meanwhile: impl Future<Output = ()>,
 ) -> Result<Report> {
     let Attendant { stdout, stderr, control, meter, .. } = attendant;
-    let (images, mut drawn) = mpsc::unbounded_channel();
+    let (outbox, mut unsent) = mpsc::unbounded_channel();
     let (end, ended) = watch::channel(false);
     let verdict = async {
-        let heard = Heard { images, image_bytes: 0, exception: None, value: None };
+        let heard = Heard { outbox, image_bytes: 0, exception: None, value: None };
         let mut supervisor = Supervisor { sandbox, control, meter, budget, heard };
         let ending = tokio::select! {
             biased;
@@ -73,20 +73,20 @@ pub(crate) async fn attend(
         report
     };
     // Apart from the supervisor, which must keep time while the daemon is slow to read.
-    let pass_on_images = async {
-        while let Some(image) = drawn.recv().await {
-            replies.send(FromAgent::Event(Event::Image(image))).await?;
+    let empty_outbox = async {
+        while let Some(message) = unsent.recv().await {
+            replies.send(message).await?;
         }
         Ok(())
     };
-    let (report, stdout, stderr, images) = tokio::join!(
+    let (report, stdout, stderr, emptied) = tokio::join!(
         biased;
         verdict,
         output::forward(stdout, Event::Stdout, sandbox, replies, ended.clone()),
         output::forward(stderr, Event::Stderr, sandbox, replies, ended),
-        pass_on_images,
+        empty_outbox,
     );
-    stdout.and(stderr).and(images)?;
+    stdout.and(stderr).and(emptied)?;
     report
 }
 
@@ -100,7 +100,7 @@ struct Supervisor<'a> {
 
 /// What the runner has said.
 struct Heard {
-    images: mpsc::UnboundedSender<Image>,
+    outbox: mpsc::UnboundedSender<FromAgent>,
     image_bytes: u64,
     exception: Option<ErrorInfo>,
     value: Option<String>,
@@ -128,6 +128,9 @@ impl Supervisor<'_> {
                     let overrun = patrol(self.sandbox, self.meter, &budget)?;
                     if let Some(limit) = overrun.or((Instant::now() >= deadline).then_some(Limit::Time)) {
                         return Ok(Ending::Overran(limit));
+                    }
+                    if let Some(is_computing) = self.meter.change_of_pace() {
+                        self.heard.outbox.send(FromAgent::Computing(is_computing))?;
                     }
                     next_sample = Instant::now() + self.meter.interval(&budget);
                 }
@@ -174,7 +177,7 @@ impl Supervisor<'_> {
                 let image = Image { format: message::text(format), data: data.to_vec() };
                 self.heard.image_bytes += image_cost(&image);
                 if self.heard.image_bytes <= MAX_IMAGE_BYTES {
-                    self.heard.images.send(image)?;
+                    self.heard.outbox.send(FromAgent::Event(Event::Image(image)))?;
                 }
             }
             _ => bail!("the message is unknown"),

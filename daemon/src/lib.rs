@@ -1,7 +1,7 @@
 //! The emberd daemon and its command line. Imports point down this list:
 //!
 //! - `cli`: the commands, which are clients of the daemon
-//! - `front`: the socket; translation only, no policy
+//! - `front`: the socket, HTTP and MCP; translation only, no policy
 //! - `service`: runs and admission, the one API behind every front
 //! - `pool`: the life cycle of containers
 //! - `runtime`: containers, from an engine or from namespaces

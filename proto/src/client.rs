@@ -1,13 +1,12 @@
-//! A client for the daemon's unix socket.
+//! A client for the frame protocol.
 
 use std::future::{self, Future};
-use std::io;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
+use std::{fmt, io};
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::UnixStream;
-use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
 use crate::codec::{self, CHUNK, FrameError, FrameReader};
 use crate::handshake::{self, HandshakeError};
@@ -44,35 +43,64 @@ pub struct RunResult {
 }
 
 /// One connection, which carries one request at a time. Dropping it cancels that request.
-#[derive(Debug)]
 pub struct Client {
-    reader: FrameReader<OwnedReadHalf>,
-    writer: OwnedWriteHalf,
+    reader: FrameReader<Box<dyn AsyncRead + Send + Unpin>>,
+    writer: Box<dyn AsyncWrite + Send + Unpin>,
     /// Whole frames not yet written. Reading goes on meanwhile, so neither side blocks the other.
     unsent: Vec<u8>,
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Client").finish_non_exhaustive()
+    }
 }
 
 impl Client {
     pub async fn connect(path: impl AsRef<Path>) -> Result<Self, ClientError> {
         let path = path.as_ref();
-        let mut stream = UnixStream::connect(path)
+        let stream = UnixStream::connect(path)
             .await
             .map_err(|source| ClientError::Connect { path: path.to_owned(), source })?;
-        handshake::exchange(&mut stream).await?;
         let (reader, writer) = stream.into_split();
-        Ok(Self { reader: FrameReader::new(reader), writer, unsent: Vec::new() })
+        Self::over(reader, writer).await
+    }
+
+    /// Greets a daemon on the two halves of any connection to it.
+    pub async fn over(
+        mut reader: impl AsyncRead + Send + Unpin + 'static,
+        mut writer: impl AsyncWrite + Send + Unpin + 'static,
+    ) -> Result<Self, ClientError> {
+        handshake::exchange(&mut tokio::io::join(&mut reader, &mut writer)).await?;
+        let reader = FrameReader::new(Box::new(reader) as _);
+        Ok(Self { reader, writer: Box::new(writer), unsent: Vec::new() })
     }
 
     /// Runs a script in a fresh sandbox and collects its output.
     pub async fn run(&mut self, script: Script) -> Result<RunResult, ClientError> {
+        self.collect(ClientFrame::Run, script).await
+    }
+
+    /// As [`Self::run`], but the script gives way to this caller's single runs.
+    pub async fn run_in_batch(&mut self, script: Script) -> Result<RunResult, ClientError> {
+        self.collect(ClientFrame::RunInBatch, script).await
+    }
+
+    async fn collect(
+        &mut self,
+        frame: fn(RunRequest) -> ClientFrame,
+        script: Script,
+    ) -> Result<RunResult, ClientError> {
         let (request, input) = script.into_parts();
         let mut output = Output::default();
         let collect = |event| {
             output.push(event);
             Ok(())
         };
-        let outcome = self.run_streaming(request, &input[..], collect, future::pending()).await?;
-        Ok(RunResult { outcome, output })
+        match self.exchange(frame(request), &input[..], collect, future::pending()).await? {
+            ServerFrame::Finished(outcome) => Ok(RunResult { outcome, output }),
+            _ => Err(ClientError::Unexpected),
+        }
     }
 
     /// Runs a script, reading `input` only as fast as the sandbox takes it, and passing on each
@@ -144,7 +172,7 @@ impl Client {
         self.queue(&request)?;
         let mut cancel = pin!(cancel);
         let mut credit = INPUT_WINDOW as usize;
-        let (mut input_open, mut cancelled) = (true, false);
+        let (mut input_open, mut cancelled, mut unflushed) = (true, false, false);
         let mut chunk = Vec::with_capacity(CHUNK);
         loop {
             let mut allowed = (&mut input).take(credit.min(CHUNK) as u64);
@@ -163,7 +191,8 @@ impl Client {
                     cancelled = true;
                     self.queue(&ClientFrame::Cancel)?;
                 }
-                written = self.writer.write(&self.unsent), if !self.unsent.is_empty() => {
+                written = write(&mut self.writer, &self.unsent), if unflushed || !self.unsent.is_empty() => {
+                    unflushed = !self.unsent.is_empty();
                     // A daemon that has stopped reading may still have said why.
                     self.unsent.drain(..written.unwrap_or(self.unsent.len()));
                 }
@@ -181,4 +210,9 @@ impl Client {
         self.unsent.extend(codec::encode(frame)?);
         Ok(())
     }
+}
+
+/// Writes some of `bytes`. Where there are none, flushes: TLS may hold back what it has taken.
+async fn write(writer: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> io::Result<usize> {
+    if bytes.is_empty() { writer.flush().await.map(|()| 0) } else { writer.write(bytes).await }
 }

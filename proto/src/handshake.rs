@@ -6,7 +6,8 @@ use std::{fmt, io};
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-const MAGIC: [u8; 4] = *b"EMBR";
+/// How a greeting begins, and no HTTP request does.
+pub const MAGIC: [u8; 4] = *b"EMBR";
 
 /// A range of protocol versions, both ends included.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -30,6 +30,8 @@ pub enum ClientFrame {
     Session(SessionRequest),
     /// Answered by [`ServerFrame::Tether`].
     Tether,
+    /// As [`ClientFrame::Run`], but it gives way to the caller's single runs.
+    RunInBatch(RunRequest),
 }
 
 /// The condition on which a daemon stops. Where it does not hold, the answer is a failure.
@@ -77,6 +79,10 @@ pub struct DaemonStatus {
     /// The effective settings by name, without secrets.
     pub settings: Vec<(String, String)>,
     pub pools: Vec<PoolStatus>,
+    /// Where it listens for HTTP, as `ADDRESS:PORT`.
+    pub http_address: Option<String>,
+    /// How many runs a batch does well to have under way.
+    pub batch_width: u32,
 }
 
 /// The containers of one profile.

@@ -162,6 +162,8 @@ fn a_status() {
         python_version: "8".into(),
         settings: vec![("k".into(), "v".into())],
         pools: vec![pool],
+        http_address: Some("9".into()),
+        batch_width: 8,
     };
     pin(
         &ServerFrame::Status(status),
@@ -169,7 +171,7 @@ fn a_status() {
          010000000000000035 010000000000000036 010000000000000037 010000000000000038
          0100000000000000 01000000000000006b 010000000000000076
          0100000000000000 010000000000000064 01000000 02000000 03000000 04000000 05000000 06000000
-         0700000000000000",
+         0700000000000000 01 010000000000000039 08000000",
     );
 }
 
@@ -263,6 +265,9 @@ fn session_requests() {
         pin(&ClientFrame::Session(request), &format!("06000000 {tag:02x}000000 {body}"));
     }
     pin(&ClientFrame::Tether, "07000000");
+    let [single, in_batch] = [ClientFrame::Run, ClientFrame::RunInBatch]
+        .map(|frame| emberd_proto::codec::encode(&frame(RunRequest::default())).unwrap());
+    assert_eq!((&in_batch[4..8], &in_batch[8..]), (&[8, 0, 0, 0][..], &single[8..]));
 }
 
 #[test]

@@ -2,12 +2,14 @@
 
 #![allow(clippy::unwrap_used, reason = "clippy does not see that the macros make these tests")]
 
+mod batch;
 mod cases;
 mod checks;
 mod cli;
 mod fidelity;
 mod grants;
 mod guards;
+mod http;
 mod limits;
 mod pool;
 mod probe;

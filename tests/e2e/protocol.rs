@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
+use std::sync::Once;
 
 use emberd_proto::codec::{self, CHUNK};
 use emberd_proto::handshake::{SUPPORTED, Versions};
@@ -18,14 +19,13 @@ const SLEEP: &str = "import time; print('up', flush=True); time.sleep(600)";
 const ECHO: &str = "import shutil, sys; shutil.copyfileobj(sys.stdin.buffer, sys.stdout.buffer)";
 
 /// A client with no manners of its own.
-struct Raw(UnixStream);
+struct Raw(UnixStream, Once);
 
 impl Raw {
     fn connect(daemon: &Daemon) -> Self {
-        let mut stream = UnixStream::connect(daemon.socket()).expect("the daemon listens");
+        let stream = UnixStream::connect(daemon.socket()).expect("the daemon listens");
         stream.set_read_timeout(Some(PATIENCE)).expect("a socket");
-        stream.read_exact(&mut [0; 8]).expect("a greeting");
-        Self(stream)
+        Self(stream, Once::new())
     }
 
     fn greet(daemon: &Daemon) -> Self {
@@ -54,6 +54,7 @@ impl Raw {
     }
 
     fn receive(&mut self) -> ServerFrame {
+        self.1.call_once(|| self.0.read_exact(&mut [0; 8]).expect("a greeting"));
         codec::read_blocking(&mut self.0).expect("a frame")
     }
 
@@ -113,7 +114,7 @@ fn break_every_rule(daemon: &Daemon) {
     let (connect, greet) = (|| Raw::connect(daemon), || Raw::greet(daemon));
     let too_much = ClientFrame::Input(vec![0; 2 * INPUT_WINDOW as usize]);
     let refusals = [
-        connect().write(b"GET / HTTP/1.1\r\n\r\n").refusal(),
+        connect().write(b"EHLO example").refusal(),
         connect().write(&Versions { oldest: 7, newest: 9 }.greeting()).refusal(),
         connect().write(b"EMB").end().refusal(),
         greet().write(&u32::MAX.to_le_bytes()).refusal(),

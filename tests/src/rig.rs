@@ -57,7 +57,12 @@ impl Rig {
     /// The daemon that lives until this process ends. Its profiles are in `shared.toml`.
     pub fn shared(&self) -> &'static Daemon {
         self.slot().get_or_init(|| {
-            self.home().set("EMBERD_POOL_SIZE", "2").config(include_str!("shared.toml")).serve()
+            // One test's endless loop must not keep another's run waiting.
+            self.home()
+                .set("EMBERD_CORES", "8")
+                .set("EMBERD_POOL_SIZE", "2")
+                .config(include_str!("shared.toml"))
+                .serve()
         })
     }
 

@@ -4,6 +4,7 @@
 //! and the meter is also the watchdog that holds the sandbox to its share of the processors.
 
 mod cgroup;
+mod pace;
 mod processes;
 
 use std::fs::File;
@@ -21,6 +22,7 @@ use rustix::process::Pid;
 
 pub(crate) use self::cgroup::Cgroup;
 use self::cgroup::Counters;
+use self::pace::Pace;
 use self::processes::Processes;
 
 /// Samples are close enough that memory growing at this rate cannot get far past its limit.
@@ -60,6 +62,7 @@ struct Tally {
     stopped: bool,
     throttled: Duration,
     hit: Vec<LimitHit>,
+    pace: Pace,
 }
 
 #[derive(Clone, Copy)]
@@ -103,6 +106,7 @@ impl Tally {
             stopped: false,
             throttled: Duration::ZERO,
             hit: Vec::new(),
+            pace: Pace::new(now),
         }
     }
 }
@@ -209,6 +213,12 @@ impl Meter {
         // A short program is sampled in proportion, so that its peak means something.
         let soonest = until_full.min(until_spent.unwrap_or(until_full)).min(self.elapsed());
         soonest.clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
+    }
+
+    /// Whether the code was computing at the last sample, if that has changed.
+    pub(crate) fn change_of_pace(&mut self) -> Option<bool> {
+        let is_asleep = || reread(&self.runner_status).is_ok_and(|it| it.contains("\nState:\tS"));
+        self.tally.pace.change(self.tally.cpu, is_asleep)
     }
 
     fn account_for_share(&mut self, used: Duration) {

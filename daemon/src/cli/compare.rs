@@ -109,7 +109,7 @@ fn matters(ours: &Entry, daemon: &DaemonStatus) -> bool {
         "reuse" if ours.value == daemon.reuse => false,
         // These defaults follow each process's PATH and cgroup, and are nobody's wish.
         "python" if daemon.runtime != "embedded" => is_chosen,
-        "max_sandboxes" => is_chosen,
+        "max_sandboxes" | "cores" => is_chosen,
         _ => is_chosen || daemon.auto_started,
     }
 }

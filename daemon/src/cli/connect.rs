@@ -10,8 +10,8 @@ use emberd_proto::socket::{DaemonStatus, StopWhen};
 use emberd_proto::{Client, ClientError, Failure, FailureKind};
 use tokio::time::{sleep, timeout};
 
-use super::{autostart, compare, report};
-use crate::config::{Loaded, Origin, Sources};
+use super::{autostart, compare, remote, report};
+use crate::config::{Loaded, Origin, Scope, Sources};
 use crate::front::socket::{SocketLock, check_folder};
 
 /// How long a daemon that listens may take to say what it is.
@@ -26,8 +26,26 @@ const MAX_STARTS: u32 = 5;
 
 pub(super) type Connected = (Client, DaemonStatus);
 
-/// The daemon that owns the socket, if one does.
+/// A further connection to a daemon that has been found.
+pub(super) async fn another(loaded: &Loaded) -> Result<Client> {
+    let settings = &loaded.settings;
+    match &settings.url {
+        Some(url) => remote::connect(url, settings.api_key.as_ref()).await,
+        None => Ok(Client::connect(&settings.socket).await?),
+    }
+}
+
+async fn at_url(loaded: &Loaded) -> Result<Connected> {
+    let mut client = another(loaded).await?;
+    let status = client.status().await?;
+    Ok((client, status))
+}
+
+/// The daemon at `url`, or else the one that owns the socket, if one does.
 pub(super) async fn running(loaded: &Loaded) -> Result<Option<Connected>> {
+    if loaded.settings.url.is_some() {
+        return at_url(loaded).await.map(Some);
+    }
     let find = async {
         loop {
             let found = answering(loaded).await?;
@@ -46,8 +64,14 @@ pub(super) fn none_running(loaded: &Loaded) -> String {
 
 /// A daemon that honours the settings that were `loaded` from `sources`.
 pub(super) async fn suitable(sources: &Sources, loaded: &Loaded) -> Result<Connected> {
-    if let Some(url) = &loaded.settings.url {
-        bail!("`url` is {url}, but this command reaches only a daemon on this machine");
+    if loaded.settings.url.is_some() {
+        let chosen = loaded.entries.iter().filter(|entry| entry.origin != Origin::Default);
+        let local = chosen.filter(|entry| entry.scope == Scope::Daemon).map(|entry| &entry.key[..]);
+        let local = local.collect::<Vec<_>>().join(", ");
+        if !local.is_empty() {
+            report::note(format!("the daemon at `url` has its own settings for: {local}"));
+        }
+        return at_url(loaded).await;
     }
     let log = || autostart::log_path(&loaded.settings);
     let slow = || format!("waiting for the daemon to start; its log is {}", log().display());

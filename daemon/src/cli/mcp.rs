@@ -11,9 +11,9 @@ use emberd_proto::{Client, ClientError, Event, Failure};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::report;
 use super::stdio::Stdin;
 use super::tether::{Terms, Tether};
+use super::{connect, report};
 use crate::config::{self, Loaded, Sources};
 use crate::front::mcp::{self, Backend};
 
@@ -57,7 +57,7 @@ impl Daemon {
             Some(tether) => tether,
             None => Tether::open(&self.sources, &self.loaded).await?,
         });
-        Ok((Client::connect(&self.loaded.settings.socket).await?, tether.terms.clone()))
+        Ok((connect::another(&self.loaded).await?, tether.terms.clone()))
     }
 }
 

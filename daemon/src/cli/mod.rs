@@ -2,12 +2,14 @@
 
 mod apparmor;
 mod autostart;
+mod batch;
 mod compare;
 mod completions;
 mod config;
 mod connect;
 mod image;
 mod mcp;
+mod remote;
 mod repl;
 mod report;
 mod run;
@@ -29,6 +31,9 @@ use clap::{Parser, Subcommand};
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// Use the daemon at this URL, with the key in `EMBERD_API_KEY`
+    #[arg(long, global = true)]
+    url: Option<String>,
 }
 
 #[derive(Debug, Subcommand)]
@@ -39,6 +44,8 @@ enum Command {
     Repl(repl::Args),
     /// Serve the Model Context Protocol over stdio
     Mcp(mcp::Args),
+    /// Run a JSONL file of requests, each in a fresh sandbox
+    Batch(batch::Args),
     /// Run the daemon in the foreground
     Serve(serve::Args),
     /// Show what the daemon is doing
@@ -62,14 +69,25 @@ enum Command {
 /// Does what the command line asks.
 pub fn main() -> ExitCode {
     match Cli::try_parse() {
-        Ok(cli) => dispatch(cli.command).unwrap_or_else(|error| report::error(&error)),
+        Ok(Cli { command, url }) => {
+            url.as_deref().inspect(|url| use_url(url));
+            dispatch(command).unwrap_or_else(|error| report::error(&error))
+        }
         Err(error) => report::usage(&error),
     }
+}
+
+/// Every command reads its own settings, and each finds the flag there.
+#[expect(unsafe_code, reason = "the environment is shared between threads")]
+fn use_url(url: &str) {
+    // SAFETY: no other thread has been started yet.
+    unsafe { std::env::set_var("EMBERD_URL", url) };
 }
 
 fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
         Command::Run(args) => return block_on(run::run(args)),
+        Command::Batch(args) => return block_on(batch::run(args)),
         Command::Status(args) => return block_on(status::run(args)),
         Command::Repl(args) => return block_on(repl::run(args)),
         Command::Mcp(args) => block_on(mcp::run(args)),

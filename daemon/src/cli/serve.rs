@@ -16,6 +16,7 @@ use super::autostart::Starter;
 use super::config::Files;
 use super::{compare, connect, report};
 use crate::config::{self, Loaded, Sources};
+use crate::front::http;
 use crate::front::socket::{self, BoundSocket, Identity, SocketLock};
 use crate::service::Service;
 use crate::telemetry;
@@ -78,10 +79,14 @@ async fn serve(
         idle_exit: handed_lock.is_some().then_some(settings.idle_exit),
         settings: compare::published(loaded),
     };
+    let has_port = handed_lock.is_none();
     let lock = match handed_lock {
         Some(descriptor) => SocketLock::inherit(descriptor, settings)?,
         None => take_over(loaded).await?,
     };
+    let port = has_port.then(|| http::bind((settings.host, settings.port).into())).transpose()?;
+    let url =
+        port.as_ref().map(|port| port.local_addr().map(|it| format!("http://{it}"))).transpose()?;
     let stopping = stop_on_signals()?;
     let socket = BoundSocket::bind(settings, lock)?;
 
@@ -93,10 +98,10 @@ async fn serve(
         bail!("stopped by a signal while starting");
     };
     let on_ready = || {
-        tracing::info!(socket = %settings.socket.display(), "listening");
+        tracing::info!(socket = %settings.socket.display(), url, "listening");
         on_ready();
     };
-    Ok(socket::serve(socket, service?, identity, stopping, on_ready).await?)
+    Ok(socket::serve((socket, port), service?, identity, stopping, on_ready).await?)
 }
 
 /// Gets the socket's lock, stopping a daemon that a client started if one has it.

@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use emberd_proto::session::{SessionInfo, SessionReply, SessionRequest};
-use serde_json::{Map, json};
 
 use super::{connect, report, stdio};
 use crate::config::{self, Sources};
-use crate::json::timestamp;
+use crate::json::SessionList;
 
 const HEADINGS: [&str; 6] = ["ID", "PROFILE", "STATE", "CELLS", "AGE", "IDLE"];
 
@@ -33,19 +32,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
         Vec::new()
     };
     if args.json {
-        let entry = |session: &SessionInfo| {
-            let fields = json!({
-                "created_at": timestamp(session.created_at),
-                "last_activity": timestamp(session.last_used),
-                "is_busy": session.is_busy,
-                "is_paused": session.is_paused,
-                "execution_count": session.execution_count,
-                "profile": session.profile,
-            });
-            (session.id.clone(), fields)
-        };
-        let by_id: Map<_, _> = sessions.iter().map(entry).collect();
-        Ok(stdio::print_json(&json!({"sessions": by_id, "total": sessions.len()}))?)
+        Ok(stdio::print_json(&SessionList::from(sessions))?)
     } else {
         Ok(stdio::print(table(&sessions))?)
     }

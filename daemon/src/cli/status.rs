@@ -1,7 +1,6 @@
 //! `emberd status`
 
 use std::fmt::Write;
-use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -24,7 +23,8 @@ pub(super) async fn run(args: Args) -> Result<ExitCode> {
         report::note(connect::none_running(&loaded));
         return Ok(ExitCode::FAILURE);
     };
-    let socket = &loaded.settings.socket;
+    let socket = loaded.settings.socket.to_string_lossy();
+    let socket = loaded.settings.url.as_deref().unwrap_or(&socket);
     if args.json {
         stdio::print_json(&to_json(&status, socket))?;
     } else {
@@ -44,13 +44,16 @@ fn counts(pool: &PoolStatus) -> [(&'static str, u32); 6] {
     ]
 }
 
-fn to_text(status: &DaemonStatus, socket: &Path) -> Result<String> {
+fn to_text(status: &DaemonStatus, socket: &str) -> Result<String> {
     let DaemonStatus { version, pid, runtime, reuse, limits, python_version, .. } = status;
     let starter = if status.auto_started { "a client" } else { "`emberd serve`" };
     let mut text = String::new();
     writeln!(text, "daemon   emberd {version}, pid {pid}, started by {starter}")?;
     writeln!(text, "uptime   {}", sessions::clock(status.uptime))?;
-    writeln!(text, "socket   {}", socket.display())?;
+    writeln!(text, "socket   {socket}")?;
+    if let Some(address) = &status.http_address {
+        writeln!(text, "http     {address}")?;
+    }
     writeln!(text, "runtime  {runtime}\nreuse    {reuse}\nlimits   {limits}")?;
     writeln!(text, "python   {python_version}")?;
     for pool in &status.pools {
@@ -60,7 +63,7 @@ fn to_text(status: &DaemonStatus, socket: &Path) -> Result<String> {
     Ok(text)
 }
 
-fn to_json(status: &DaemonStatus, socket: &Path) -> Value {
+fn to_json(status: &DaemonStatus, socket: &str) -> Value {
     let pool = |pool: &PoolStatus| {
         let mut fields = json!({"profile": pool.profile, "started_total": pool.started_total});
         for (state, count) in counts(pool) {
@@ -74,7 +77,8 @@ fn to_json(status: &DaemonStatus, socket: &Path) -> Value {
         "pid": status.pid,
         "uptime_seconds": status.uptime.as_secs(),
         "auto_started": status.auto_started,
-        "socket": socket.to_string_lossy(),
+        "socket": socket,
+        "http_address": status.http_address,
         "runtime": status.runtime,
         "reuse": status.reuse,
         "limits": status.limits,

@@ -1,5 +1,6 @@
 //! The checks that need more than one value, or that a default too can fail.
 
+use std::collections::HashMap;
 use std::iter;
 use std::os::unix::net::SocketAddr;
 
@@ -12,6 +13,7 @@ pub(super) fn check(loaded: &Loaded, serve: bool) -> Result<(), Failure> {
     checker.socket_fits()?;
     checker.profile_exists()?;
     checker.limits_are_under_ceilings()?;
+    checker.keys_are_sound()?;
     checker.open_host_has_key()
 }
 
@@ -71,9 +73,26 @@ impl Checker<'_> {
             .with_hint(format!("lower it, or raise EMBERD_MAX_{}", limit.to_uppercase())))
     }
 
+    /// A client's `api_key` may well be one of the named keys, so only a server checks them.
+    fn keys_are_sound(&self) -> Result<(), Failure> {
+        let (settings, mut names) = (&self.loaded.settings, HashMap::new());
+        for (name, key) in settings.all_keys().filter(|_| self.serve) {
+            let mut profiles = key.profiles.iter().flatten();
+            if let Some(unknown) = profiles.find(|it| !settings.profiles.contains_key(*it)) {
+                let list = self.describe(&format!("{name}.profiles"));
+                return Err(Failure::invalid(format!("{list}: there is no profile {unknown:?}")));
+            }
+            if let Some(twin) = names.insert(key.key.expose().to_owned(), name.clone()) {
+                return Err(Failure::invalid(format!("`{twin}` and `{name}` have the same key")));
+            }
+        }
+        Ok(())
+    }
+
     fn open_host_has_key(&self) -> Result<(), Failure> {
         let settings = &self.loaded.settings;
-        if !self.serve || settings.host.to_canonical().is_loopback() || settings.api_key.is_some() {
+        let has_key = settings.all_keys().next().is_some();
+        if !self.serve || settings.host.to_canonical().is_loopback() || has_key {
             return Ok(());
         }
         let host = self.describe("host");

@@ -60,6 +60,7 @@ pub(super) const GROUP: Kind<String> = kind(|input| name(input, "_-.@", 256), St
 pub(super) const PROFILE: Kind<String> = kind(|input| name(input, "_-", 32), String::clone);
 pub(super) const INSTALLABLE: Kind<Option<String>> =
     kind(installable, |it| it.clone().unwrap_or_default());
+pub(super) const PROFILES: Kind<Vec<String>> = kind(profiles, |names| names.join(", "));
 pub(super) const MODULES: Kind<Vec<String>> = kind(modules, |modules| modules.join(", "));
 
 pub(super) const fn count<T: TryFrom<u64> + ToString, const MIN: u64, const MAX: u64>() -> Kind<T> {
@@ -253,6 +254,12 @@ fn name(input: &Input, punctuation: &str, longest: usize) -> Result<String, Stri
     (starts_well && is_plain && name.len() <= longest).then(|| name.into()).ok_or_else(|| {
         format!("expected a name of at most {longest} letters and digits, with any of `{punctuation}` inside")
     })
+}
+
+fn profiles(input: &Input) -> Result<Vec<String>, String> {
+    let profile =
+        |text: &str| (PROFILE.parse)(&Input { text: text.trim(), is_quoted: true, ..*input });
+    input.text.split(',').map(profile).collect()
 }
 
 fn modules(input: &Input) -> Result<Vec<String>, String> {

@@ -35,10 +35,10 @@ impl<T> Row<T> {
         self
     }
 
-    /// Profiles have no variables, since their names are the operator's.
+    /// Profiles and keys have no variables, since their names are the operator's.
     fn variable(&self) -> Option<String> {
         let variable = format!("{PREFIX}{}", self.key.replace('.', "_").to_uppercase());
-        (!self.key.starts_with("profiles.")).then_some(variable)
+        (!self.key.starts_with("profiles.") && !self.key.starts_with("keys.")).then_some(variable)
     }
 
     /// The names that this row has in `layer`, the strongest first.

@@ -18,6 +18,8 @@ pub struct Settings {
     pub host: IpAddr,
     pub port: u16,
     pub api_key: Option<Secret>,
+    /// The keys that have names, and may have limits.
+    pub keys: BTreeMap<String, KeySettings>,
     /// A remote daemon, for a client to use in place of the socket.
     pub url: Option<String>,
     pub log_level: LevelFilter,
@@ -39,6 +41,8 @@ pub struct Settings {
     pub reuse: Option<Reuse>,
     /// Live sessions and runs together.
     pub max_sandboxes: usize,
+    /// How many runs may compute at once.
+    pub cores: usize,
     /// The name of the user inside a sandbox.
     pub user: String,
     /// The top-level limits, which each profile inherits unless it sets its own.
@@ -50,6 +54,17 @@ pub struct Settings {
     pub packages: super::Packages,
     /// The built-in profiles and the operator's.
     pub profiles: BTreeMap<String, Profile>,
+}
+
+/// An API key, and what its holder may do. `None` sets no limit.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct KeySettings {
+    pub key: Secret,
+    pub profiles: Option<Vec<String>>,
+    /// Runs and cells at once.
+    pub concurrency: Option<usize>,
+    /// Requests a minute.
+    pub rate: Option<u32>,
 }
 
 /// Text that never prints.
@@ -140,6 +155,16 @@ pub struct Limits {
     pub disk_bytes: u64,
     /// For each of stdout and stderr.
     pub output_bytes: u64,
+}
+
+impl Settings {
+    /// `api_key` and the named keys, each under the name of its setting.
+    pub fn all_keys(&self) -> impl Iterator<Item = (String, KeySettings)> {
+        let unlimited = |key| KeySettings { key, profiles: None, concurrency: None, rate: None };
+        let plain = self.api_key.clone().map(|key| ("api_key".to_owned(), unlimited(key)));
+        let named = self.keys.iter().map(|(name, key)| (format!("keys.{name}"), key.clone()));
+        plain.into_iter().chain(named)
+    }
 }
 
 impl Secret {

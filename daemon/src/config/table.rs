@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
+use std::num::NonZero;
+use std::thread::available_parallelism;
 use std::time::Duration;
 
 use emberd_proto::Failure;
@@ -11,7 +13,8 @@ use tracing::level_filters::LevelFilter;
 use super::Scope::{Daemon, Local, Request};
 use super::reader::{Alias, Reader, row};
 use super::{
-    CgroupChoice, Limits, LogFormat, Machine, PoolSettings, Profile, RuntimeChoice, Settings, kinds,
+    CgroupChoice, KeySettings, Limits, LogFormat, Machine, PoolSettings, Profile, RuntimeChoice,
+    Settings, kinds,
 };
 
 /// The standard modules that short programs import most.
@@ -61,6 +64,7 @@ pub(super) fn read(from: &mut Reader, machine: &Machine) -> Result<Settings, Fai
         max_timeout,
         max_memory_bytes,
         max_sandboxes: from.get(row("max_sandboxes", Daemon, kinds::count::<_, 1, 100_000>()).or(["MAX_SANDBOXES", "MAX_KERNELS"]), sandboxes)?,
+        cores: from.get(row("cores", Daemon, kinds::count::<_, 1, 100_000>()), available_parallelism().map_or(1, NonZero::get))?,
         idle_timeout: from.get(row("idle_timeout", Daemon, kinds::SECONDS).or(["SANDBOX_TIMEOUT", "KERNEL_TIMEOUT"]), seconds(300))?,
         profile: from.optional(row("profile", Request, kinds::PROFILE))?,
         runtime: from.get(row("runtime", Daemon, kinds::choice()), RuntimeChoice::Auto)?,
@@ -75,6 +79,7 @@ pub(super) fn read(from: &mut Reader, machine: &Machine) -> Result<Settings, Fai
         host: from.get(row("host", Local, kinds::ADDRESS).or(["HOST"]), Ipv4Addr::LOCALHOST.into())?,
         port: from.get(row("port", Local, kinds::count::<_, 0, 65_535>()).or(["PORT"]), 16010)?,
         api_key: from.optional(row("api_key", Local, kinds::KEY).or(["API_KEY"]))?,
+        keys: from.tables("keys", &kinds::PROFILE)?.into_iter().map(|name| named_key(from, name)).collect::<Result<_, _>>()?,
         url: from.optional(row("url", Local, kinds::URL))?,
         log_level: from.get(row("log", Local, kinds::choice()).or([DEBUG]).or(["LOG_LEVEL"]), LevelFilter::INFO)?,
         log_format: from.get(row("log_format", Local, kinds::choice()), LogFormat::Text)?,
@@ -109,6 +114,19 @@ fn pool(from: &mut Reader) -> Result<PoolSettings, Failure> {
         max_uses: from.get(row("pool.max_uses", Daemon, kinds::count::<_, 1, 1_000_000_000>()), 10_000)?,
         max_age: from.get(row("pool.max_age", Daemon, kinds::SECONDS), seconds(3600))?,
     })
+}
+
+#[rustfmt::skip]
+fn named_key(from: &mut Reader, name: String) -> Result<(String, KeySettings), Failure> {
+    let key = |field: &str| format!("keys.{name}.{field}");
+    let missing = || Failure::invalid(format!("`[keys.{name}]` has no `key`"));
+    let settings = KeySettings {
+        key: from.optional(row(key("key"), Local, kinds::KEY))?.ok_or_else(missing)?,
+        profiles: from.optional(row(key("profiles"), Local, kinds::PROFILES))?,
+        concurrency: from.optional(row(key("concurrency"), Local, kinds::count::<_, 1, 100_000>()))?,
+        rate: from.optional(row(key("rate"), Local, kinds::count::<_, 1, 100_000_000>()))?,
+    };
+    Ok((name, settings))
 }
 
 fn profiles(from: &mut Reader, inherited: Limits) -> Result<BTreeMap<String, Profile>, Failure> {

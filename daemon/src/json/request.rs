@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use emberd_proto::{self as wire, Failure, Script, check_path, units::MIB};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// A script and its input. A null field counts as an absent one.
-///
-/// The conversion to a [`Script`] checks the form of each field. The service checks the ceilings.
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RunRequest {
     code: String,
@@ -22,13 +21,16 @@ pub struct RunRequest {
     profile: Option<String>,
     /// Packages beside the profile's, such as `humanize>=4`.
     requirements: Option<Vec<String>>,
+    /// Wall-clock time, in seconds.
     timeout: Option<f64>,
+    /// CPU time, in seconds.
     cpu_timeout: Option<f64>,
     memory_mb: Option<u64>,
     format: Option<bool>,
     lint: Option<bool>,
 }
 
+/// This checks the form of each field. The service checks the ceilings.
 impl TryFrom<RunRequest> for Script {
     type Error = Failure;
 
@@ -54,7 +56,7 @@ impl TryFrom<RunRequest> for Script {
     }
 }
 
-fn seconds(field: &str, value: f64) -> Result<Duration, Failure> {
+pub fn seconds(field: &str, value: f64) -> Result<Duration, Failure> {
     let problem = match Duration::try_from_secs_f64(value) {
         Ok(duration) if !duration.is_zero() => return Ok(duration),
         Err(_) if value > 0.0 => "is too large",
@@ -63,7 +65,7 @@ fn seconds(field: &str, value: f64) -> Result<Duration, Failure> {
     Err(Failure::invalid(format!("`{field}` {problem}: {value:?}")))
 }
 
-fn memory_bytes(megabytes: u64) -> Result<u64, Failure> {
+pub fn memory_bytes(megabytes: u64) -> Result<u64, Failure> {
     match megabytes.checked_mul(MIB) {
         Some(0) => Err(Failure::invalid("`memory_mb` must be more than 0")),
         Some(bytes) => Ok(bytes),
@@ -71,7 +73,7 @@ fn memory_bytes(megabytes: u64) -> Result<u64, Failure> {
     }
 }
 
-fn file_data(path: &str, base64: &str) -> Result<Vec<u8>, Failure> {
+pub fn file_data(path: &str, base64: &str) -> Result<Vec<u8>, Failure> {
     check_path(path.as_bytes())
         .map_err(|error| Failure::invalid(format!("{path:?} cannot be in `files`: {error}")))?;
     // `base64` and Python's `encodebytes` wrap their lines.

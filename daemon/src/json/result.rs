@@ -5,12 +5,14 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use emberd_proto::session::CellOutcome;
 use emberd_proto::{self as wire, Outcome, Output, Status};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 /// How a program ended, and everything that it emitted.
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]
 pub struct RunResult {
     request_id: String,
+    /// `ok`, `error`, `timeout`, `memory_limit`, `killed`, `cancelled` or `rejected`.
     status: &'static str,
     /// Null where emberd ended the program or never started it, so that it has no code of its own.
     exit_code: Option<u8>,
@@ -40,14 +42,14 @@ pub struct RunResult {
     session_created: Option<bool>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]
 struct Error {
     name: String,
     message: String,
     traceback: Vec<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]
 struct Diagnostic {
     rule: String,
     message: String,
@@ -57,14 +59,14 @@ struct Diagnostic {
     denied: bool,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]
 struct Image {
     format: String,
     data: String,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
-struct File {
+#[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]
+pub struct File {
     path: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     path_base64: Option<String>,
@@ -73,14 +75,14 @@ struct File {
     data: Option<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]
 struct LimitHit {
     limit: &'static str,
     value: u64,
     message: String,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]
 struct Usage {
     queue_ms: f64,
     wall_ms: f64,

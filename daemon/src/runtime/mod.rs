@@ -56,6 +56,11 @@ pub trait Runtime: Send + Sync {
     /// What to do where a sandbox's namespaces cannot be made.
     fn nesting_hint(&self) -> String;
 
+    /// Whether the engine answers, where there is one.
+    async fn engine_answers(&self) -> Option<bool> {
+        None
+    }
+
     /// Starts an agent within walls that allow it `memory_bytes`.
     async fn launch(&self, blueprint: &Blueprint, memory_bytes: u64) -> Result<Launched, Failure>;
 

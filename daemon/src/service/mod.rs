@@ -1,11 +1,16 @@
 //! The one API behind every front. All policy is here.
 
 mod activity;
+mod admission;
+mod batch;
+mod call;
 mod cap;
 mod checks;
 mod folders;
+mod health;
 mod install;
 mod job;
+mod keys;
 mod pools;
 mod relay;
 mod run;
@@ -23,27 +28,29 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use self::activity::Activity;
+use self::admission::Admission;
+pub use self::batch::{Batch, Verdict};
+pub use self::call::{Call, Step};
+use self::health::Readiness;
+pub use self::keys::Caller;
+use self::keys::Keys;
 use self::pools::Pools;
 use self::seats::Seats;
 use self::sessions::Sessions;
 pub use self::sessions::Tether;
 use crate::config::Settings;
-use crate::pool::Owner;
 use crate::runtime;
 
 pub struct Service {
     settings: Settings,
     pools: Pools,
+    keys: Keys,
+    admission: Admission,
+    readiness: Readiness,
     seats: Seats,
     sessions: Sessions,
     activity: Activity,
     data_setback: parking_lot::Mutex<install::Setback>,
-}
-
-/// Who is asking.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Caller {
-    owner: Owner,
 }
 
 /// The streams of one request.
@@ -64,13 +71,6 @@ pub struct ServiceStatus {
     pub pools: Vec<PoolStatus>,
 }
 
-impl Caller {
-    /// Whoever may open the daemon's socket.
-    pub fn local() -> Self {
-        Self { owner: Owner("".into()) }
-    }
-}
-
 impl Service {
     /// Returns once a first container has proved that sandboxes can be made. The caller must hold
     /// the socket's lock, since this removes the containers of any other daemon with that socket.
@@ -81,6 +81,9 @@ impl Service {
         let pools = Pools::start(runtime, &settings).await?;
         let seats = Seats::new(settings.max_sandboxes, settings.pool.queue);
         let service = Self {
+            keys: Keys::new(&settings),
+            admission: Admission::new(&settings),
+            readiness: Readiness::default(),
             settings,
             pools,
             seats,
@@ -95,10 +98,23 @@ impl Service {
         Ok(service)
     }
 
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn has_keys(&self) -> bool {
+        !self.keys.is_empty()
+    }
+
+    pub fn holder_of(&self, key: &[u8]) -> Option<Caller> {
+        self.keys.holder_of(key)
+    }
+
     pub fn status(&self) -> ServiceStatus {
         let mut status = self.pools.status();
         for pool in &mut status.pools {
-            pool.queued += self.seats.waiting(&pool.profile);
+            pool.queued +=
+                self.admission.waiting(&pool.profile) + self.seats.waiting(&pool.profile);
         }
         status
     }

@@ -133,6 +133,10 @@ impl Pools {
         }
     }
 
+    pub(super) async fn engine_answers(&self) -> Option<bool> {
+        self.runtime.engine_answers().await
+    }
+
     pub(super) async fn shutdown(&self) {
         self.environments.stop().await;
         let pools = self.by_profile.lock().take().unwrap_or_default();

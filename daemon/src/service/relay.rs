@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::Exchange;
+use super::admission::Place;
 use super::cap::Cap;
 use crate::config::Limits;
 use crate::runtime::Container;
@@ -23,12 +24,28 @@ const GRACE: Duration = Duration::from_secs(5);
 pub(super) const TRANSFER_TIME: Duration = Duration::from_mins(1);
 
 /// What an operation may do.
-pub(super) struct Terms {
+pub(super) struct Terms<'a> {
     pub(super) budget: Budget,
     pub(super) limits: Limits,
     pub(super) uncapped_output: bool,
     /// The bytes of files at the start of the input, where there are files.
     pub(super) file_bytes: Option<u64>,
+    /// For an operation that runs code.
+    pub(super) place: Option<&'a Place<'a>>,
+}
+
+impl Terms<'_> {
+    /// Awaits the client, which must not keep a core from others by being slow.
+    async fn await_client<T>(&self, waiting: impl Future<Output = T>) -> T {
+        match self.place {
+            Some(place) => place.aside(waiting).await,
+            None => waiting.await,
+        }
+    }
+
+    fn set_computing(&self, is_computing: bool) {
+        self.place.inspect(|place| place.set_computing(is_computing));
+    }
 }
 
 /// How an operation ended.
@@ -41,7 +58,7 @@ pub(super) struct Relayed {
 pub(super) async fn relay(
     container: &Container,
     operation: ToAgent,
-    terms: &Terms,
+    terms: &Terms<'_>,
     exchange: Exchange,
     evicted: &CancellationToken,
 ) -> Relayed {
@@ -128,11 +145,12 @@ enum Ending {
 
 /// Passes on an agent's events, within bounds.
 struct Delivery<'a> {
-    terms: &'a Terms,
+    terms: &'a Terms<'a>,
     events: &'a mpsc::Sender<Event>,
     /// For stdout and stderr.
     caps: Option<[Cap; 2]>,
     deadline: Instant,
+    is_uploading: bool,
     files: usize,
     /// Bytes of files and images that may still come, and bytes that the last file still lacks.
     data_left: u64,
@@ -140,7 +158,7 @@ struct Delivery<'a> {
 }
 
 impl<'a> Delivery<'a> {
-    fn new(terms: &'a Terms, events: &'a mpsc::Sender<Event>) -> Self {
+    fn new(terms: &'a Terms<'a>, events: &'a mpsc::Sender<Event>) -> Self {
         let cap = || Cap::new(usize::try_from(terms.limits.output_bytes).unwrap_or(usize::MAX));
         let uploading =
             if terms.file_bytes.is_some() { 10 * TRANSFER_TIME } else { Duration::ZERO };
@@ -149,6 +167,7 @@ impl<'a> Delivery<'a> {
             events,
             caps: (!terms.uncapped_output).then(|| [cap(), cap()]),
             deadline: Instant::now() + uploading + terms.budget.timeout + GRACE,
+            is_uploading: terms.file_bytes.is_some(),
             files: 0,
             data_left: terms.limits.disk_bytes + link::MAX_IMAGE_BYTES,
             file_left: 0,
@@ -157,14 +176,17 @@ impl<'a> Delivery<'a> {
 
     async fn receive(&mut self, mut receiver: link::Receiver<FromAgent>) -> Ending {
         // A stream of messages that never runs dry would keep a timer alone from firing.
-        while let Ok(message) = timeout_at(self.deadline, receiver.recv()).await
+        while let Ok(message) = timeout_at(self.deadline, self.next(&mut receiver)).await
             && Instant::now() < self.deadline
         {
             match message {
                 Ok(FromAgent::Started) => {
                     let running = Instant::now() + self.terms.budget.timeout + GRACE;
                     self.deadline = self.deadline.min(running);
+                    self.is_uploading = false;
+                    self.terms.set_computing(true);
                 }
+                Ok(FromAgent::Computing(is_computing)) => self.terms.set_computing(is_computing),
                 Ok(FromAgent::Event(event)) => match self.vet(event) {
                     Ok(event) => self.send(event).await,
                     Err(why) => return Ending::Broken(format!("its agent sent {why}")),
@@ -185,6 +207,14 @@ impl<'a> Delivery<'a> {
             }
         }
         Ending::Overdue
+    }
+
+    async fn next(
+        &self,
+        receiver: &mut link::Receiver<FromAgent>,
+    ) -> Result<FromAgent, link::LinkError> {
+        let message = receiver.recv();
+        if self.is_uploading { self.terms.await_client(message).await } else { message.await }
     }
 
     fn vet(&mut self, event: Event) -> Result<Event, &'static str> {
@@ -226,7 +256,7 @@ impl<'a> Delivery<'a> {
         if !matches!(&event, Event::Stdout(bytes) | Event::Stderr(bytes) if bytes.is_empty()) {
             let began = Instant::now();
             // A client that is gone has cancelled the operation.
-            let _ = self.events.send(event).await;
+            let _ = self.terms.await_client(self.events.send(event)).await;
             self.deadline += began.elapsed();
         }
     }

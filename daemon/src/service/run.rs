@@ -21,6 +21,9 @@ impl Service {
         let request_id = uuid::Uuid::new_v4().simple().to_string();
         let answer = self.perform(caller, request, exchange).await;
         record(&request_id, answer.as_ref());
+        if answer.as_ref().is_ok_and(|outcome| outcome.status == Status::Ok) {
+            self.readiness.record(Ok(()));
+        }
         answer.map(|outcome| Outcome { request_id, ..outcome })
     }
 
@@ -31,24 +34,29 @@ impl Service {
         exchange: Exchange,
     ) -> Result<Outcome, Failure> {
         let _work = self.activity.begin()?;
-        let profile = job::profile(&self.settings, request.profile.as_deref())?;
+        let profile = job::profile(&self.settings, caller.profile(request.profile.as_deref())?)?;
         let uncapped_output = request.uncapped_output;
         let needs = Needs::of(&request)?;
         let wishes = Wishes { format: request.format, lint: request.lint };
         let mut job = job::job(&self.settings, profile, request)?;
         let file_bytes = job.files.iter().map(|file| file.size).reduce(u64::saturating_add);
-        let terms =
-            Terms { budget: job.budget, limits: profile.limits, uncapped_output, file_bytes };
 
         let queued = Instant::now();
-        let checks = self.check_script(&caller.owner, profile, &mut job.code, wishes);
-        let Some(checked) = exchange.cancel.run_until_cancelled(checks).await.transpose()? else {
+        let checks = async {
+            let place = self.admission.enter(caller, caller.lane).await?;
+            // The core comes first, so that those who wait for one take no container.
+            place.await_core(&profile.name).await;
+            let checks = self.check_script(&caller.owner, profile, &mut job.code, wishes);
+            Ok::<_, Failure>((place.aside(checks).await?, place))
+        };
+        let checks = exchange.cancel.run_until_cancelled(checks).await.transpose()?;
+        let Some((checked, place)) = checks else {
             return Ok(Outcome::new(Status::Cancelled));
         };
         if let Some(rejection) = checked.rejection() {
             return Ok(rejection);
         }
-        let admitted = async {
+        let sandbox = async {
             self.check_python(profile, &needs).await?;
             let pool = self.pools.get(profile, &exchange.events).await?;
             let base = pool.lifecycle().base();
@@ -59,6 +67,11 @@ impl Service {
             container.attach(environment.as_ref()).await?;
             Ok::<_, Failure>((container, seat))
         };
+        let admitted = async {
+            let sandbox = place.aside(sandbox).await?;
+            place.await_core(&profile.name).await;
+            Ok::<_, Failure>(sandbox)
+        };
         let (container, _seat) = tokio::select! {
             biased;
             () = exchange.cancel.cancelled() => return Ok(Outcome::new(Status::Cancelled)),
@@ -68,6 +81,8 @@ impl Service {
         container.allow_memory(job.budget.memory_bytes).await?;
         let queue = queued.elapsed();
 
+        let (budget, limits, place) = (job.budget, profile.limits, Some(&place));
+        let terms = Terms { budget, limits, uncapped_output, file_bytes, place };
         let operation = ToAgent::Run(container.sandbox(), job);
         let Relayed { answer, is_sound } =
             relay(&container, operation, &terms, exchange, &self.activity.evicted).await;

@@ -67,6 +67,10 @@ impl Seats {
         Ok(self.take(&self.sessions, Some(quota)).await)
     }
 
+    pub(super) fn taken(&self) -> usize {
+        *self.runs.seated.borrow() + *self.sessions.seated.borrow()
+    }
+
     pub(super) fn waiting(&self, profile: &str) -> u32 {
         self.waiting.lock().get(profile).copied().unwrap_or(0)
     }

@@ -219,6 +219,8 @@ pub enum FromAgent {
     Failed(Failure),
     /// What a program sent to the proxy, on a channel that the agent opened for its connection.
     Outbound(Vec<u8>),
+    /// The code has begun to wait, or to compute again.
+    Computing(bool),
 }
 
 /// How an operation ended.

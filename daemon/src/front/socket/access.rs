@@ -17,6 +17,8 @@ pub(super) enum Role {
     Owner,
     /// A member of the socket's group.
     Member,
+    /// Whoever has switched an HTTP connection to frames.
+    Remote,
 }
 
 /// The role of whoever connected, if they have one. The socket's mode should keep everyone else

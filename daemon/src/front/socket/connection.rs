@@ -1,21 +1,50 @@
 //! One client's requests, one after another.
 
+use emberd_proto::handshake::MAGIC;
 use emberd_proto::socket::{ClientFrame, ServerFrame};
 use emberd_proto::{Failure, FailureKind};
+use tokio::io::{self, AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::UnixStream;
+use tokio::time::timeout;
 
 use super::access::Role;
 use super::relay::relay;
 use super::server::Daemon;
-use super::wire::{Hangup, Wire};
+use super::wire::{HANDSHAKE_TIME, Hangup, Wire};
+use crate::front::http::Transport;
 use crate::service::{Caller, Tether};
 
 /// Answers a client until it leaves. Returns the connection of one that has stopped the daemon,
 /// since it takes the close to mean that the daemon is gone.
 pub(super) async fn attend(daemon: &Daemon, stream: UnixStream, role: Role) -> Option<Wire> {
-    let wire = Wire::open(stream).await?;
-    let mut connection =
-        Connection { daemon, wire, role, caller: Caller::local(), tether: None, stopper: false };
+    let (mut reader, writer) = stream.into_split();
+    let first = timeout(HANDSHAKE_TIME, reader.read_u8()).await.ok()?.ok()?;
+    let reader = std::io::Cursor::new([first]).chain(reader);
+    if first != MAGIC[0] {
+        attend_http(daemon, io::join(reader, writer), Transport::Socket).await;
+        return None;
+    }
+    converse(daemon, Wire::open(reader, writer).await?, role, Caller::local()).await
+}
+
+/// Answers a client that speaks HTTP, and goes on in frames if it switches to them.
+pub(super) async fn attend_http(
+    daemon: &Daemon,
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    transport: Transport,
+) {
+    let Some((stream, caller)) = daemon.api.attend(stream, transport, &daemon.stopping).await
+    else {
+        return;
+    };
+    let (reader, writer) = io::split(stream);
+    if let Some(wire) = Wire::open(reader, writer).await {
+        converse(daemon, wire, Role::Remote, caller).await;
+    }
+}
+
+async fn converse(daemon: &Daemon, wire: Wire, role: Role, caller: Caller) -> Option<Wire> {
+    let mut connection = Connection { daemon, wire, role, caller, tether: None, stopper: false };
     while !connection.stopper {
         if let Err(hangup) = connection.serve_request().await {
             connection.wire.close(hangup).await;
@@ -58,6 +87,11 @@ impl Connection<'_> {
                 let run = |exchange| service.run(caller, request, exchange);
                 relay(&mut self.wire, run).await?.map(ServerFrame::Finished)
             }
+            ClientFrame::RunInBatch(request) => {
+                let caller = caller.in_batch();
+                let run = |exchange| service.run(&caller, request, exchange);
+                relay(&mut self.wire, run).await?.map(ServerFrame::Finished)
+            }
             ClientFrame::Session(request) => {
                 let work = |exchange| service.session(caller, request, exchange);
                 relay(&mut self.wire, work).await?.map(ServerFrame::Session)
@@ -65,6 +99,12 @@ impl Connection<'_> {
             ClientFrame::Tether => {
                 let tether = self.tether.get_or_insert_with(|| service.tether(caller));
                 Ok(ServerFrame::Tether(tether.id()))
+            }
+            ClientFrame::Status if self.role == Role::Remote => {
+                let mut status = self.daemon.status();
+                status.settings.clear();
+                status.pools.retain(|pool| caller.may_use(&pool.profile));
+                Ok(ServerFrame::Status(status))
             }
             ClientFrame::Status => Ok(ServerFrame::Status(self.daemon.status())),
             ClientFrame::Stop(_) if self.role != Role::Owner => {

@@ -1,4 +1,5 @@
-//! The frame protocol on a unix socket, as `docs/protocol.md` describes it.
+//! The frame protocol on a unix socket, as `docs/protocol.md` describes it, and the loops that
+//! accept clients there and on the HTTP port.
 
 mod access;
 mod backlog;

@@ -2,21 +2,25 @@
 
 use std::future::pending;
 use std::io::{self, Write};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use emberd_proto::socket::{DaemonStatus, ServerFrame, StopWhen};
 use emberd_proto::{Failure, FailureKind, codec, handshake};
-use tokio::net::{UnixListener, UnixStream};
+use futures_util::future::join_all;
+use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::listener::SocketFile;
 use super::{BoundSocket, access, connection};
+use crate::front::http::{self, Api, Transport};
 use crate::service::Service;
 
 const MAX_CONNECTIONS: usize = 1024;
+const MAX_TCP_CONNECTIONS: usize = 16_384;
 const IDLE_CHECK: Duration = Duration::from_secs(5);
 /// How long clients have to read their last answers, once the service has shut down.
 const FAREWELL_TIME: Duration = Duration::from_secs(2);
@@ -35,23 +39,34 @@ pub struct Identity {
 pub(super) struct Daemon {
     pub(super) service: Arc<Service>,
     pub(super) stopping: CancellationToken,
+    pub(super) api: Api,
+    http_address: Option<SocketAddr>,
     identity: Identity,
     started: Instant,
     connections: TaskTracker,
+    /// Counted apart, so that the network cannot crowd out the socket.
+    tcp_connections: TaskTracker,
 }
 
 /// Serves clients until `stopping` is cancelled, by them or by the caller, then shuts the service
 /// down. Calls `on_ready` once clients can connect.
 pub async fn serve(
-    socket: BoundSocket,
+    (socket, port): (BoundSocket, Option<TcpListener>),
     service: Arc<Service>,
     identity: Identity,
     stopping: CancellationToken,
     on_ready: impl FnOnce(),
 ) -> io::Result<()> {
-    let connections = TaskTracker::new();
-    let daemon =
-        Arc::new(Daemon { service, stopping, identity, started: Instant::now(), connections });
+    let daemon = Arc::new(Daemon {
+        api: Api::new(&service),
+        http_address: port.as_ref().and_then(|port| port.local_addr().ok()),
+        service,
+        stopping,
+        identity,
+        started: Instant::now(),
+        connections: TaskTracker::new(),
+        tcp_connections: TaskTracker::new(),
+    });
     // The file, and the lock with it, are kept until the last container is gone.
     let (listener, file) = match socket.listen() {
         Ok(listening) => listening,
@@ -64,12 +79,16 @@ pub async fn serve(
     tokio::select! {
         () = daemon.stopping.cancelled() => {}
         () = daemon.accept(listener, file.group) => {}
+        () = daemon.accept_tcp(port) => {}
         () = daemon.unwanted(&file) => daemon.stopping.cancel(),
     }
     tracing::info!("stopping");
     daemon.service.shutdown().await;
-    daemon.connections.close();
-    let _ = timeout(FAREWELL_TIME, daemon.connections.wait()).await;
+    let closed = [&daemon.connections, &daemon.tcp_connections].map(|connections| {
+        connections.close();
+        connections.wait()
+    });
+    let _ = timeout(FAREWELL_TIME, join_all(closed)).await;
     Ok(())
 }
 
@@ -78,12 +97,29 @@ impl Daemon {
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => self.admit(stream, group),
-                Err(error) => {
-                    tracing::warn!(%error, "cannot accept a connection");
-                    sleep(ACCEPT_BACKOFF).await;
-                }
+                Err(error) => back_off(error).await,
             }
         }
+    }
+
+    async fn accept_tcp(self: &Arc<Self>, listener: Option<TcpListener>) {
+        let Some(listener) = listener else { return pending().await };
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => self.admit_tcp(stream),
+                Err(error) => back_off(error).await,
+            }
+        }
+    }
+
+    fn admit_tcp(self: &Arc<Self>, stream: TcpStream) {
+        if self.tcp_connections.len() >= MAX_TCP_CONNECTIONS {
+            let why = format!("the limit of {MAX_TCP_CONNECTIONS} connections was reached");
+            return http::turn_away(stream, Failure::unavailable(why));
+        }
+        let daemon = self.clone();
+        let attend = async move { connection::attend_http(&daemon, stream, Transport::Tcp).await };
+        self.tcp_connections.spawn(attend);
     }
 
     fn admit(self: &Arc<Self>, stream: UnixStream, group: Option<u32>) {
@@ -144,8 +180,15 @@ impl Daemon {
             python_version: status.python_version,
             settings: self.identity.settings.clone(),
             pools: status.pools,
+            http_address: self.http_address.map(|address| address.to_string()),
+            batch_width: self.service.batch_width().try_into().unwrap_or(u32::MAX),
         }
     }
+}
+
+async fn back_off(error: io::Error) {
+    tracing::warn!(%error, "cannot accept a connection");
+    sleep(ACCEPT_BACKOFF).await;
 }
 
 /// Refuses a client without waiting for it: a new socket has room for these few bytes.

@@ -10,12 +10,10 @@ use emberd_proto::codec::{self, CHUNK, FrameError, FrameReader};
 use emberd_proto::handshake::{self, HandshakeError};
 use emberd_proto::socket::{ClientFrame, ServerFrame};
 use emberd_proto::{Failure, FailureKind};
-use tokio::io::AsyncWrite;
-use tokio::net::UnixStream;
-use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{Sleep, sleep, timeout};
 
-const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+pub(super) const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// How long a client may leave a frame half sent, or go without reading.
 const STALL_TIME: Duration = Duration::from_mins(1);
 
@@ -39,7 +37,6 @@ impl Hangup {
 }
 
 /// A client's connection, as frames.
-#[derive(Debug)]
 pub(super) struct Wire {
     pub(super) inbound: Inbound,
     pub(super) outbound: Outbound,
@@ -47,9 +44,14 @@ pub(super) struct Wire {
 
 impl Wire {
     /// Exchanges greetings. A client that fails to is told why.
-    pub(super) async fn open(mut stream: UnixStream) -> Option<Self> {
+    pub(super) async fn open(
+        reader: impl AsyncRead + Send + Unpin + 'static,
+        writer: impl AsyncWrite + Send + Unpin + 'static,
+    ) -> Option<Self> {
+        let mut stream = tokio::io::join(reader, writer);
         let greeted = timeout(HANDSHAKE_TIME, handshake::exchange(&mut stream)).await;
-        let (reader, writer) = stream.into_split();
+        let (reader, writer) = stream.into_inner();
+        let (reader, writer) = (Box::new(reader) as _, Box::new(writer) as _);
         let wire = Self {
             inbound: Inbound { frames: FrameReader::new(reader), stall: Stall::default() },
             outbound: Outbound { writer, unsent: Vec::new(), sent: 0, stall: Stall::default() },
@@ -94,9 +96,8 @@ impl Wire {
 }
 
 /// Frames from the client. Its methods are safe to cancel.
-#[derive(Debug)]
 pub(super) struct Inbound {
-    frames: FrameReader<OwnedReadHalf>,
+    frames: FrameReader<Box<dyn AsyncRead + Send + Unpin>>,
     stall: Stall,
 }
 
@@ -138,9 +139,8 @@ impl Inbound {
 }
 
 /// Frames for the client. Those queued together leave in one write.
-#[derive(Debug)]
 pub(super) struct Outbound {
-    writer: OwnedWriteHalf,
+    writer: Box<dyn AsyncWrite + Send + Unpin>,
     unsent: Vec<u8>,
     sent: usize,
     stall: Stall,
@@ -202,15 +202,21 @@ impl Stall {
 mod tests {
     use emberd_proto::Event;
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::UnixStream;
     use tokio::time::{Instant, pause};
 
     use super::*;
+
+    async fn open(stream: UnixStream) -> Option<Wire> {
+        let (reader, writer) = stream.into_split();
+        Wire::open(reader, writer).await
+    }
 
     /// A wire and its client, with the clock stopped once they have met.
     async fn connected() -> (Wire, UnixStream) {
         let (ours, mut client) = UnixStream::pair().unwrap();
         client.write_all(&handshake::SUPPORTED.greeting()).await.unwrap();
-        let wire = Wire::open(ours).await.unwrap();
+        let wire = open(ours).await.unwrap();
         pause();
         (wire, client)
     }
@@ -218,7 +224,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_client_that_never_greets_is_told_so() {
         let (ours, mut client) = UnixStream::pair().unwrap();
-        assert!(Wire::open(ours).await.is_none());
+        assert!(open(ours).await.is_none());
         client.read_exact(&mut [0; 8]).await.unwrap();
         let told = FrameReader::new(client).next().await.unwrap();
         let failure = Failure::new(FailureKind::Protocol, "no greeting came within 10s");

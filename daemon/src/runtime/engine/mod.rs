@@ -28,6 +28,7 @@ const STOCK_IMAGE: &str = "python:3.11-slim";
 /// Holds the id of the daemon that made a container.
 const OWNER_LABEL: &str = "emberd.daemon";
 const ANSWER_TIME: Duration = Duration::from_secs(20);
+const PING_TIME: Duration = Duration::from_secs(5);
 
 pub(super) struct Engine {
     api: Docker,
@@ -151,6 +152,10 @@ impl Runtime for Engine {
             return format!("run `{}`, then restart emberd", apparmor::install_command());
         }
         apparmor::namespace_hint()
+    }
+
+    async fn engine_answers(&self) -> Option<bool> {
+        Some(matches!(timeout(PING_TIME, self.api.ping()).await, Ok(Ok(_))))
     }
 
     async fn launch(&self, blueprint: &Blueprint, memory_bytes: u64) -> Result<Launched, Failure> {

@@ -72,7 +72,8 @@ impl Ruff<'_> {
             return_file_data: false,
         };
         let operation = ToAgent::Run(container.sandbox(), job);
-        let terms = Terms { budget, limits: LIMITS, uncapped_output: false, file_bytes: None };
+        let terms =
+            Terms { budget, limits: LIMITS, uncapped_output: false, file_bytes: None, place: None };
         let input = stream::iter([input]).boxed();
         let exchange = Exchange { input, events, cancel: CancellationToken::new() };
         let mut output = Output::default();

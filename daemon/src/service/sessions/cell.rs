@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::magics;
 use super::session::{End, Session, Visit};
+use crate::service::admission::{Lane, Place};
 use crate::service::relay::{Relayed, Terms, relay};
 use crate::service::{Caller, Exchange, Service, job, run};
 
@@ -35,8 +36,11 @@ impl Service {
         cell: Cell,
         mut exchange: Exchange,
     ) -> Result<CellOutcome, Failure> {
-        let (session, session_created) = self.session_for(caller, &cell)?;
         let queued = Instant::now();
+        let entered = self.admission.enter(caller, Lane::Interactive);
+        let place = exchange.cancel.run_until_cancelled(entered).await;
+        let place = place.ok_or_else(super::cancelled)??;
+        let (session, session_created) = self.session_for(caller, &cell)?;
         let turn = tokio::select! {
             biased;
             turn = session.turn.lock() => Some(turn),
@@ -45,7 +49,7 @@ impl Service {
         let report = if turn.is_some() {
             let visit = self.visit(&session, &mut exchange).await?;
             let queue = queued.elapsed();
-            let report = self.run_cell(&visit, cell, exchange).await;
+            let report = self.run_cell(&visit, &place, cell, exchange).await;
             if session.id.is_none() {
                 session.end(End::Removed);
             }
@@ -67,16 +71,17 @@ impl Service {
         let timeout = cell.timeout.unwrap_or(limits.timeout);
         let budget = Budget { timeout, cpu_timeout: None, memory_bytes: limits.memory_bytes };
         job::check_budget(&self.settings, &budget)?;
-        cell.create.iter().try_for_each(|options| self.check_options(options))?;
+        let create = cell.create.clone().map(|it| self.checked(caller, it)).transpose()?;
 
         let (owner, wanted) =
             (&caller.owner, cell.create.as_ref().and_then(|it| it.profile.as_ref()));
-        let (session, is_new) = match (cell.session.clone(), cell.create.clone()) {
+        let (session, is_new) = match (cell.session.clone(), create) {
             (Some(id), Some(options)) => self.sessions.find_or_create(owner, id, options)?,
             (Some(id), None) => (self.sessions.find(owner, &id)?, false),
             (None, options) => {
                 let untethered = CancellationToken::new();
-                (Session::new(None, owner.clone(), options.unwrap_or_default(), untethered), true)
+                let options = self.checked(caller, options.unwrap_or_default())?;
+                (Session::new(None, owner.clone(), options, untethered), true)
             }
         };
         if let Some(wanted) = wanted {
@@ -92,6 +97,7 @@ impl Service {
     async fn run_cell(
         &self,
         visit: &Visit,
+        place: &Place<'_>,
         cell: Cell,
         exchange: Exchange,
     ) -> Result<Report, Failure> {
@@ -121,7 +127,9 @@ impl Service {
         let limits = tenancy.profile.limits;
         let timeout = cell.timeout.unwrap_or(limits.timeout);
         let budget = Budget { timeout, cpu_timeout: None, memory_bytes: tenancy.memory_bytes };
-        let terms = Terms { budget, limits, uncapped_output: false, file_bytes: None };
+        place.await_core(&tenancy.profile.name).await;
+        let place = Some(place);
+        let terms = Terms { budget, limits, uncapped_output: false, file_bytes: None, place };
         let operation = ToAgent::Cell { sandbox: tenancy.container.sandbox(), code, budget };
         let Relayed { answer, is_sound } =
             relay(&tenancy.container, operation, &terms, exchange, &self.activity.evicted).await;

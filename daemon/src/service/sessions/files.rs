@@ -38,7 +38,7 @@ impl Service {
             memory_bytes: tenancy.memory_bytes,
         };
         let limits = tenancy.profile.limits;
-        let terms = Terms { budget, limits, uncapped_output: false, file_bytes: None };
+        let terms = Terms { budget, limits, uncapped_output: false, file_bytes: None, place: None };
         let operation = ToAgent::Files(tenancy.container.sandbox(), operation);
         let Relayed { answer, is_sound } =
             relay(&tenancy.container, operation, &terms, exchange, &self.activity.evicted).await;

@@ -31,7 +31,8 @@ impl Service {
         let find = |id: &str| self.sessions.find(&caller.owner, id);
         match request {
             SessionRequest::Create { id, options } => {
-                self.check_options(&options)?;
+                let options = self.checked(caller, options)?;
+                caller.charge().await?;
                 let session = self.sessions.create(&caller.owner, id, options)?;
                 self.visit(&session, &mut exchange).await?;
                 Ok(SessionReply::Session(session.info()))
@@ -51,6 +52,7 @@ impl Service {
             SessionRequest::Install { id, packages, timeout } => {
                 let session = find(&id)?;
                 let cancel = exchange.cancel.clone();
+                caller.charge().await?;
                 let install = async {
                     let _turn = session.turn.lock().await;
                     let visit = self.visit(&session, &mut exchange).await?;
@@ -71,13 +73,22 @@ impl Service {
             SessionRequest::DeleteFile { id, path } => {
                 self.use_files(&find(&id)?, FileOperation::Delete { path }, exchange).await
             }
-            SessionRequest::Describe { profile } => self.describe(profile.as_deref()),
+            SessionRequest::Describe { profile } => {
+                self.describe(caller.profile(profile.as_deref())?)
+            }
         }
     }
 
     /// The caller's sessions that are made with this tether end when it is dropped.
     pub fn tether(&self, caller: &Caller) -> Tether {
         self.sessions.tether(&caller.owner)
+    }
+
+    /// `options`, with a profile that the caller may use.
+    fn checked(&self, caller: &Caller, options: SessionOptions) -> Result<SessionOptions, Failure> {
+        let profile = caller.profile(options.profile.as_deref())?.map(Into::into);
+        let options = SessionOptions { profile, ..options };
+        self.check_options(&options).map(|()| options)
     }
 
     fn check_options(&self, options: &SessionOptions) -> Result<(), Failure> {

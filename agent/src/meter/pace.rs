@@ -1,0 +1,34 @@
+//! Tells a program that computes from one that waits, so that the daemon can lend out its core.
+
+use std::time::{Duration, Instant};
+
+/// Two of the steps in which `/proc` counts CPU time.
+const WINDOW: Duration = Duration::from_millis(20);
+
+pub(super) struct Pace {
+    since: Instant,
+    cpu: Duration,
+    is_computing: bool,
+}
+
+impl Pace {
+    pub(super) fn new(now: Instant) -> Self {
+        Self { since: now, cpu: Duration::ZERO, is_computing: true }
+    }
+
+    /// Whether the program computes, if that has changed. One that gets little of a crowded
+    /// processor is not asleep, and so still counts.
+    pub(super) fn change(
+        &mut self,
+        cpu: Duration,
+        is_asleep: impl FnOnce() -> bool,
+    ) -> Option<bool> {
+        let passed = self.since.elapsed();
+        if passed < WINDOW {
+            return None;
+        }
+        let is_computing = cpu.saturating_sub(self.cpu) > passed / 4 || !is_asleep();
+        let before = std::mem::replace(self, Self { since: Instant::now(), cpu, is_computing });
+        (is_computing != before.is_computing).then_some(is_computing)
+    }
+}

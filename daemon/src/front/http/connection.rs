@@ -1,0 +1,99 @@
+//! One client's connection, and the port on which it arrives.
+
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+
+use axum::extract::Request;
+use axum::{Router, middleware};
+use emberd_proto::Failure;
+use hyper::server::conn::http1;
+use hyper::service::{Service as _, service_fn};
+use hyper::upgrade::Upgraded;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio_util::sync::CancellationToken;
+
+use super::error::ErrorBody;
+use super::patient::{Patient, STALL_TIME};
+use super::routes::frames::Handover;
+use super::{gate, table};
+use crate::service::{Caller, Service};
+
+const MAX_HEADER_BYTES: usize = 64 << 10;
+/// The kernel lowers this to `net.core.somaxconn`.
+const BACKLOG: u32 = 4096;
+
+/// The routes, ready for connections.
+pub struct Api(TowerToHyperService<Router>);
+
+/// How a client arrived.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Transport {
+    Tcp,
+    /// Through the unix socket, which has already checked its user.
+    Socket,
+}
+
+pub fn bind(address: SocketAddr) -> Result<TcpListener, Failure> {
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        // Accepted connections inherit this.
+        socket.set_nodelay(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    listen().map_err(|error: io::Error| {
+        Failure::unavailable(format!("cannot listen on {address}: {error}"))
+            .with_hint("set EMBERD_HOST or EMBERD_PORT; port 0 takes any that is free")
+    })
+}
+
+/// Refuses a client without waiting for it: a new connection has room for these few bytes.
+pub fn turn_away(stream: TcpStream, failure: Failure) {
+    let body = serde_json::to_string(&ErrorBody::from(failure)).expect("it is plain data");
+    let head = "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: 1\r\n\
+                content-type: application/json";
+    let response = format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+    let _ = stream.into_std().and_then(|mut stream| stream.write_all(response.as_bytes()));
+}
+
+impl Api {
+    pub fn new(service: &Arc<Service>) -> Self {
+        let gate = middleware::from_fn_with_state(service.clone(), gate::check);
+        Self(TowerToHyperService::new(table::router(service).layer(gate)))
+    }
+
+    /// Answers a client until it leaves, or until the request in progress at `stopping` is over.
+    /// Returns the connection of one that has switched to the frame protocol.
+    pub async fn attend(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+        transport: Transport,
+        stopping: &CancellationToken,
+    ) -> Option<(TokioIo<Upgraded>, Caller)> {
+        let handover = Handover::default();
+        let answer = service_fn(|mut request: Request<_>| {
+            request.extensions_mut().insert(transport);
+            request.extensions_mut().insert(handover.clone());
+            self.0.call(request)
+        });
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(STALL_TIME)
+            .max_header_size(MAX_HEADER_BYTES)
+            .serve_connection(TokioIo::new(Patient::new(stream)), answer);
+        let mut connection = pin!(connection.with_upgrades());
+        let Some(ended) = stopping.run_until_cancelled(&mut connection).await else {
+            connection.as_mut().graceful_shutdown();
+            let _ = connection.await;
+            return None;
+        };
+        ended.inspect_err(|error| tracing::debug!(%error, "an HTTP connection ended")).ok()?;
+        handover.take().await
+    }
+}

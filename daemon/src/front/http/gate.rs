@@ -1,0 +1,85 @@
+//! Keeps web pages out, and finds out who everyone else is.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::Response;
+use emberd_proto::{Failure, FailureKind};
+
+use super::Transport;
+use super::error::{ApiError, Result};
+use crate::service::{Caller, Service};
+
+/// Stands before every route. Leaves the [`Caller`] in the request, if it has shown who it is.
+pub(super) async fn check(
+    State(service): State<Arc<Service>>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response> {
+    let headers = request.headers();
+    check_origin(headers)?;
+    let caller = if request.extensions().get() == Some(&Transport::Socket) {
+        Some(Caller::local())
+    } else if service.has_keys() {
+        bearer(headers).and_then(|key| service.holder_of(key))
+    } else {
+        check_host(headers)?;
+        Some(Caller::local())
+    };
+    if let Some(caller) = caller {
+        request.extensions_mut().insert(caller);
+    }
+    Ok(next.run(request).await)
+}
+
+/// Stands before every route that is not open to all.
+pub(super) async fn require_caller(request: Request, next: Next) -> Result<Response> {
+    if request.extensions().get::<Caller>().is_some() {
+        return Ok(next.run(request).await);
+    }
+    let why = match bearer(request.headers()) {
+        Some(_) => "the API key is not one of this daemon's",
+        None => "this daemon needs an API key, sent as `Authorization: Bearer KEY`",
+    };
+    Err(ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", why))
+}
+
+fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
+    let value = headers.get(header::AUTHORIZATION)?.as_bytes();
+    let (scheme, key) = value.split_at_checked("Bearer ".len())?;
+    scheme.eq_ignore_ascii_case(b"Bearer ").then(|| key.trim_ascii())
+}
+
+/// A browser names the page that makes a request. Only the daemon's own pages may.
+fn check_origin(headers: &HeaderMap) -> Result<(), Failure> {
+    let Some(origin) = headers.get(header::ORIGIN) else { return Ok(()) };
+    let site = origin.to_str().ok().and_then(|origin| Some(origin.split_once("://")?.1));
+    let host = headers.get(header::HOST).and_then(|host| host.to_str().ok());
+    if site.zip(host).is_some_and(|(site, host)| site.eq_ignore_ascii_case(host)) {
+        return Ok(());
+    }
+    let message = format!("a page from the origin {origin:?} may not use this daemon");
+    Err(Failure::new(FailureKind::Forbidden, message))
+}
+
+/// A page whose own name has been pointed at this machine passes [`check_origin`], but its
+/// requests carry that name. Where there are keys, it lacks one.
+fn check_host(headers: &HeaderMap) -> Result<(), Failure> {
+    let Some(host) = headers.get(header::HOST) else { return Ok(()) };
+    if Authority::try_from(host.as_bytes()).is_ok_and(|host| is_loopback(host.host())) {
+        return Ok(());
+    }
+    let message = format!("a daemon without a key does not answer to the host {host:?}");
+    Err(Failure::new(FailureKind::Forbidden, message)
+        .with_hint("use localhost or 127.0.0.1, or give the daemon a key with EMBERD_API_KEY"))
+}
+
+fn is_loopback(host: &str) -> bool {
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    host.eq_ignore_ascii_case("localhost")
+        || address.is_ok_and(|it| it.to_canonical().is_loopback())
+}

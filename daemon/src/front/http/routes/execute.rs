@@ -1,0 +1,175 @@
+//! A cell, with its output as it comes.
+
+use axum::Json;
+use axum::http::{HeaderMap, Method};
+use axum::response::{IntoResponse, Response};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use emberd_proto::session::{Cell, CellOutcome, SessionOptions, SessionReply, SessionRequest};
+use emberd_proto::{ErrorInfo, Event, Failure, Output};
+use futures_util::StreamExt;
+use futures_util::stream::{iter, unfold};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{Asker, runs};
+use crate::front::http::body::JsonBody;
+use crate::front::http::error::{ApiError, Result};
+use crate::front::http::stream::{self, JSON, NDJSON, SSE, Utf8};
+use crate::front::http::table::{Content, Route};
+use crate::json::{self, RunResult};
+use crate::service::{Call, Step};
+
+/// Code to run as a notebook's cell.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct ExecuteRequest {
+    code: String,
+    /// An unknown id makes a session of that name. Without one the sandbox is thrown away.
+    session_id: Option<String>,
+    /// In seconds.
+    timeout: Option<f64>,
+    /// For a session that this call makes.
+    profile: Option<String>,
+}
+
+/// One line of a cell's output. The last is its `result`, or an `error` that has a `code`.
+#[derive(Serialize, JsonSchema)]
+#[serde(untagged)]
+enum ExecuteLine {
+    Text {
+        text: String,
+        /// `stdout` or `stderr`.
+        stream: &'static str,
+    },
+    Image {
+        /// In base64.
+        image: String,
+        format: String,
+    },
+    Error {
+        error: String,
+        traceback: Vec<String>,
+        /// Set where the fault is emberd's own.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        code: Option<&'static str>,
+    },
+    Result {
+        result: Box<RunResult>,
+    },
+}
+
+pub(super) fn routes() -> Vec<Route> {
+    let request = json!({"code": "x = 21\nprint(x * 2)", "session_id": "notebook"});
+    let line = json!({"text": "42\n", "stream": "stdout"});
+    let result = runs::example("42\n", json!({"state": "kept", "session_created": true}));
+    vec![
+        Route::new(Method::POST, "/api/v1/execute", "execute", execute)
+            .about("Run a cell. `Accept` chooses between lines, events and the result alone")
+            .takes(Content::json::<ExecuteRequest>(request))
+            .gives(200, Content::of::<ExecuteLine>(NDJSON, line.clone()))
+            .gives(200, Content::text(SSE, &format!("data: {line}\n\n")))
+            .gives(200, Content::json::<RunResult>(result))
+            .refuses(&[404, 409, 410, 422, 429]),
+    ]
+}
+
+async fn execute(
+    asker: Asker,
+    headers: HeaderMap,
+    JsonBody(request): JsonBody<ExecuteRequest>,
+) -> Result<Response> {
+    let request = SessionRequest::Execute(Cell {
+        session: request.session_id,
+        create: Some(SessionOptions { profile: request.profile, ..SessionOptions::default() }),
+        code: request.code,
+        timeout: request.timeout.map(|value| json::seconds("timeout", value)).transpose()?,
+    });
+    let media_type = stream::accepted(&headers, &[NDJSON, SSE, JSON]).unwrap_or(NDJSON);
+    if media_type == JSON {
+        let (SessionReply::Cell(cell), output) = asker.ask(request).await? else {
+            return Err(ApiError::unexpected());
+        };
+        return Ok(Json(RunResult::of_cell(cell, output)).into_response());
+    }
+    let mut transcript = Transcript { call: Some(asker.start(request)), ..Transcript::default() };
+    // The status waits for the first line, so that a refusal has its own.
+    let first = transcript.next().await?;
+    let rest = unfold(transcript, |mut transcript| async {
+        let lines = transcript.next().await.unwrap_or_else(|failure| vec![failure.into()]);
+        (!lines.is_empty()).then(|| (iter(lines), transcript))
+    });
+    Ok(stream::respond(media_type, iter(first).chain(rest.flatten())))
+}
+
+/// Turns a cell's events into lines, and keeps them for its result.
+#[derive(Default)]
+struct Transcript {
+    /// `None` once it has ended.
+    call: Option<Call<SessionReply>>,
+    output: Output,
+    stdout: Utf8,
+    stderr: Utf8,
+}
+
+impl Transcript {
+    /// The next lines. There are none only after the last.
+    async fn next(&mut self) -> Result<Vec<ExecuteLine>, Failure> {
+        while let Some(mut call) = self.call.take() {
+            match call.next().await? {
+                Step::Event(event) => {
+                    self.call = Some(call);
+                    let line = self.line(&event);
+                    self.output.push(event);
+                    if let Some(line) = line {
+                        return Ok(vec![line]);
+                    }
+                }
+                Step::Done(SessionReply::Cell(cell)) => return Ok(self.last_lines(cell)),
+                Step::Done(_) => return Err(Failure::internal("a cell had no outcome")),
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    fn line(&mut self, event: &Event) -> Option<ExecuteLine> {
+        match event {
+            Event::Stdout(bytes) => text("stdout", self.stdout.decode(bytes)),
+            Event::Stderr(bytes) => text("stderr", self.stderr.decode(bytes)),
+            Event::Image(image) => Some(ExecuteLine::Image {
+                image: BASE64_STANDARD.encode(&image.data),
+                format: image.format.clone(),
+            }),
+            _ => None,
+        }
+    }
+
+    fn last_lines(&mut self, cell: CellOutcome) -> Vec<ExecuteLine> {
+        let error = cell.outcome.error.clone().map(ExecuteLine::from);
+        let result = RunResult::of_cell(cell, std::mem::take(&mut self.output)).into();
+        let lines = [
+            text("stdout", self.stdout.finish()),
+            text("stderr", self.stderr.finish()),
+            error,
+            Some(ExecuteLine::Result { result }),
+        ];
+        lines.into_iter().flatten().collect()
+    }
+}
+
+fn text(stream: &'static str, text: String) -> Option<ExecuteLine> {
+    (!text.is_empty()).then_some(ExecuteLine::Text { text, stream })
+}
+
+impl From<ErrorInfo> for ExecuteLine {
+    fn from(ErrorInfo { name, message, traceback }: ErrorInfo) -> Self {
+        let error = if message.is_empty() { name } else { format!("{name}: {message}") };
+        Self::Error { error, traceback, code: None }
+    }
+}
+
+impl From<Failure> for ExecuteLine {
+    fn from(Failure { kind, message, .. }: Failure) -> Self {
+        Self::Error { error: message, traceback: Vec::new(), code: Some(kind.name()) }
+    }
+}

@@ -1,0 +1,113 @@
+//! A session's files, as raw bytes that are never held whole.
+
+use std::future::pending;
+
+use axum::Json;
+use axum::body::{Body, HttpBody};
+use axum::http::{Method, header};
+use axum::response::{IntoResponse, Response};
+use emberd_proto::Event;
+use emberd_proto::session::{SessionReply, SessionRequest};
+use futures_util::StreamExt;
+use futures_util::stream::{try_unfold, unfold};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::json;
+use tokio::sync::oneshot;
+
+use super::Asker;
+use super::sessions::{Done, Target};
+use crate::front::http::body::Incoming;
+use crate::front::http::error::{ApiError, Result};
+use crate::front::http::table::{Content, Route};
+use crate::json::File;
+use crate::service::Step;
+
+const FILE: &str = "/api/v1/sessions/{session_id}/files/{*path}";
+const BYTES: &str = "application/octet-stream";
+/// All that could mean something in a header.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
+
+#[derive(Serialize, JsonSchema)]
+struct FileList {
+    files: Vec<File>,
+    /// Whether there are more files than a list may have.
+    truncated: bool,
+}
+
+pub(super) fn routes() -> Vec<Route> {
+    let file = json!({"path": "data.csv", "size": 4});
+    vec![
+        Route::new(Method::GET, "/api/v1/sessions/{session_id}/files", "list_files", list)
+            .about("List the files under /sandbox")
+            .gives(200, Content::json::<FileList>(json!({"files": [file], "truncated": false}))),
+        Route::new(Method::PUT, FILE, "write_file", write)
+            .about("Write a file, and make its folders")
+            .may_take(Content::text(BYTES, "a,b\n"))
+            .gives(200, Content::json::<File>(file)),
+        Route::new(Method::GET, FILE, "read_file", read)
+            .about("Read a file")
+            .gives(200, Content::text(BYTES, "a,b\n")),
+        Route::new(Method::DELETE, FILE, "delete_file", delete)
+            .about("Delete a file")
+            .gives(200, Done::example("the file was deleted")),
+    ]
+}
+
+async fn list(asker: Asker, Target { id, .. }: Target) -> Result<Json<FileList>> {
+    let (reply, output) = asker.ask(SessionRequest::ListFiles { id, folder: None }).await?;
+    let SessionReply::Listed { complete } = reply else { return Err(ApiError::unexpected()) };
+    let files = output.files.into_iter().map(File::from).collect();
+    Ok(Json(FileList { files, truncated: !complete }))
+}
+
+async fn write(asker: Asker, Target { id, path }: Target, body: Body) -> Result<Json<File>> {
+    let request =
+        SessionRequest::WriteFile { id, path: path.clone(), size: body.size_hint().exact() };
+    // A body that breaks must not look like one that ends, or half a file would be kept.
+    let (report, broken) = oneshot::channel();
+    let input = unfold((Incoming::new(body), report), |(mut incoming, report)| async {
+        match incoming.next().await {
+            Ok(chunk) => Some((Vec::from(chunk?), (incoming, report))),
+            Err(error) => {
+                let _ = report.send(error);
+                pending().await
+            }
+        }
+    });
+    let (reply, _) = tokio::select! {
+        Ok(error) = broken => return Err(error),
+        written = asker.start_with(request, input.fuse().boxed()).collect() => written?,
+    };
+    let SessionReply::Written { size } = reply else { return Err(ApiError::unexpected()) };
+    Ok(Json(emberd_proto::OutputFile { path, size, data: None }.into()))
+}
+
+async fn read(asker: Asker, Target { id, path }: Target) -> Result<Response> {
+    let name = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    let disposition = format!("attachment; filename*=UTF-8''{}", percent_encode(name, ESCAPED));
+    let mut call = asker.start(SessionRequest::ReadFile { id, path });
+    let Step::Event(Event::File { size, .. }) = call.next().await? else {
+        return Err(ApiError::unexpected());
+    };
+    let chunks = try_unfold(call, |mut call| async {
+        call.next().await.map(|step| match step {
+            Step::Event(Event::FileData(bytes)) => Some((bytes, call)),
+            _ => None,
+        })
+    });
+    // Whatever the file holds, a browser must not show it as a page of the daemon's.
+    let headers = [
+        (header::CONTENT_TYPE, BYTES.to_owned()),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff".to_owned()),
+        (header::CONTENT_DISPOSITION, disposition),
+        (header::CONTENT_LENGTH, size.to_string()),
+    ];
+    Ok((headers, Body::from_stream(chunks)).into_response())
+}
+
+async fn delete(asker: Asker, Target { id, path }: Target) -> Result<Json<Done>> {
+    asker.ask(SessionRequest::DeleteFile { id, path }).await?;
+    Ok(Json(Done { message: "the file was deleted".into() }))
+}

@@ -1,0 +1,162 @@
+//! Making, listing and ending sessions, and installing packages in them.
+
+use axum::Json;
+use axum::extract::FromRequestParts;
+use axum::http::Method;
+use axum::http::request::Parts;
+use emberd_proto::Failure;
+use emberd_proto::session::{SessionOptions, SessionReply, SessionRequest};
+use percent_encoding::percent_decode_str;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::Asker;
+use crate::front::http::body::JsonBody;
+use crate::front::http::error::{ApiError, Result};
+use crate::front::http::table::{Content, Route};
+use crate::json::{self, Session, SessionList};
+
+const SESSIONS: &str = "/api/v1/sessions";
+const SESSION: &str = "/api/v1/sessions/{session_id}";
+
+/// What a route that begins `/api/v1/sessions/ID` names.
+pub(super) struct Target {
+    pub(super) id: String,
+    /// What follows `/files/`. A file's name need not be UTF-8.
+    pub(super) path: Vec<u8>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct NewSession {
+    /// Without one, the daemon makes one up.
+    session_id: Option<String>,
+    profile: Option<String>,
+    /// The seconds that it stays without work.
+    idle_timeout: Option<f64>,
+    memory_mb: Option<u64>,
+    /// Checkpoints are not supported, so `true` is refused.
+    checkpoint: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Packages {
+    /// Each as a line of `requirements.txt` would have it.
+    packages: Vec<String>,
+    /// In seconds.
+    timeout: Option<f64>,
+}
+
+/// What was done.
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Done {
+    pub(super) message: String,
+}
+
+pub(super) fn routes() -> Vec<Route> {
+    let session = json!({
+        "session_id": "notebook", "profile": "data", "created_at": "2026-01-02T03:04:05Z",
+        "last_activity": "2026-01-02T03:04:05Z", "is_busy": false, "is_paused": false,
+        "execution_count": 0, "idle_timeout": 600.0, "memory_mb": 512, "cpu_ms": 0,
+    });
+    let sessions = json!({"sessions": {"notebook": session}, "total": 1});
+    vec![
+        Route::new(Method::POST, SESSIONS, "create_session", create)
+            .about("Make a session")
+            .may_take(Content::json::<NewSession>(
+                json!({"session_id": "notebook", "idle_timeout": 600}),
+            ))
+            .gives(200, Content::json::<Session>(session.clone()))
+            .refuses(&[409, 422, 429]),
+        Route::new(Method::GET, SESSIONS, "list_sessions", list)
+            .about("List this key's sessions")
+            .gives(200, Content::json::<SessionList>(sessions)),
+        Route::new(Method::GET, SESSION, "get_session", get)
+            .about("Describe a session")
+            .gives(200, Content::json::<Session>(session)),
+        Route::new(Method::DELETE, SESSION, "delete_session", remove)
+            .about("End a session, and any cell that it is running")
+            .gives(200, Done::example("the session has ended")),
+        Route::new(Method::POST, "/api/v1/sessions/{session_id}/interrupt", "interrupt", interrupt)
+            .about("End the running cell, if there is one, as `cancelled`")
+            .gives(200, Done::example("the session was interrupted")),
+        Route::new(Method::POST, "/api/v1/sessions/{session_id}/packages", "install", install)
+            .about("Install packages in a session")
+            .takes(Content::json::<Packages>(json!({"packages": ["humanize"]})))
+            .gives(200, Done::example("installed humanize"))
+            .refuses(&[409, 422, 429]),
+    ]
+}
+
+async fn create(asker: Asker, JsonBody(new): JsonBody<NewSession>) -> Result<Json<Session>> {
+    if new.checkpoint == Some(true) {
+        return Err(Failure::invalid("`checkpoint` is not supported; leave it out").into());
+    }
+    let options = SessionOptions {
+        profile: new.profile,
+        idle_timeout: new.idle_timeout.map(|it| json::seconds("idle_timeout", it)).transpose()?,
+        memory_bytes: new.memory_mb.map(json::memory_bytes).transpose()?,
+        tether: None,
+    };
+    describe(asker, SessionRequest::Create { id: new.session_id, options }).await
+}
+
+async fn get(asker: Asker, Target { id, .. }: Target) -> Result<Json<Session>> {
+    describe(asker, SessionRequest::Get { id }).await
+}
+
+async fn describe(asker: Asker, request: SessionRequest) -> Result<Json<Session>> {
+    match asker.ask(request).await?.0 {
+        SessionReply::Session(session) => Ok(Json(session.into())),
+        _ => Err(ApiError::unexpected()),
+    }
+}
+
+async fn list(asker: Asker) -> Result<Json<SessionList>> {
+    let (reply, _) = asker.ask(SessionRequest::List { include_ended: false }).await?;
+    let SessionReply::Sessions(sessions) = reply else { return Err(ApiError::unexpected()) };
+    Ok(Json(sessions.into()))
+}
+
+async fn remove(asker: Asker, Target { id, .. }: Target) -> Result<Json<Done>> {
+    asker.ask(SessionRequest::Remove { id, force: true }).await?;
+    Ok(Json(Done { message: "the session has ended".into() }))
+}
+
+async fn interrupt(asker: Asker, Target { id, .. }: Target) -> Result<Json<Done>> {
+    asker.ask(SessionRequest::Interrupt { id }).await?;
+    Ok(Json(Done { message: "the session was interrupted".into() }))
+}
+
+async fn install(
+    asker: Asker,
+    Target { id, .. }: Target,
+    JsonBody(Packages { packages, timeout }): JsonBody<Packages>,
+) -> Result<Json<Done>> {
+    let timeout = timeout.map(|value| json::seconds("timeout", value)).transpose()?;
+    match asker.ask(SessionRequest::Install { id, packages, timeout }).await?.0 {
+        SessionReply::Installed { message } => Ok(Json(Done { message })),
+        _ => Err(ApiError::unexpected()),
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Target {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let rest = parts.uri.path().get(SESSIONS.len() + 1..).unwrap_or_default();
+        let (id, rest) = rest.split_once('/').unwrap_or((rest, ""));
+        Ok(Self {
+            id: percent_decode_str(id).decode_utf8_lossy().into_owned(),
+            path: percent_decode_str(rest.strip_prefix("files/").unwrap_or_default()).collect(),
+        })
+    }
+}
+
+impl Done {
+    pub(super) fn example(message: &str) -> Content {
+        Content::json::<Self>(json!({"message": message}))
+    }
+}

@@ -1,0 +1,30 @@
+//! Reads JSON, and says where it is wrong.
+
+use emberd_proto::Failure;
+use serde::de::DeserializeOwned;
+
+pub fn without_byte_order_mark(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
+}
+
+/// The object in `text`. A failure names the field and the position.
+pub fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<T, Failure> {
+    let text = without_byte_order_mark(text);
+    // serde would fill a struct from an array, by position.
+    if text.trim_ascii_start().starts_with(b"[") {
+        return Err(Failure::invalid("expected a JSON object, not an array"));
+    }
+    serde_json::from_slice(text).map_err(|error| {
+        if !error.is_data() {
+            return Failure::invalid(format!("malformed JSON: {error}"));
+        }
+        // Only a request that is wrong pays for tracking the path.
+        let mut again = serde_json::Deserializer::from_slice(text);
+        match serde_path_to_error::deserialize::<_, T>(&mut again) {
+            Err(at) if at.path().iter().len() > 0 => {
+                Failure::invalid(format!("in `{}`: {error}", at.path()))
+            }
+            _ => Failure::invalid(error),
+        }
+    })
+}

@@ -1,0 +1,265 @@
+//! Admits work in step with the cores, so that a verdict does not depend on who else is running.
+//!
+//! A request holds a core only while it computes. A free core goes to the caller who holds fewest,
+//! and there to a single run before a batch's. A cell never waits for one, but counts as holding it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::pin::pin;
+use std::time::Duration;
+
+use emberd_proto::{Failure, FailureKind};
+use parking_lot::Mutex;
+use tokio::sync::{SemaphorePermit, oneshot};
+use tokio::time::timeout;
+
+use super::Caller;
+use crate::config::Settings;
+use crate::pool::Owner;
+
+/// How long a request keeps its core while it waits for something else.
+const LAPSE: Duration = Duration::from_millis(100);
+
+/// The kinds of work, the most urgent first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Lane {
+    Interactive,
+    Single,
+    Batch,
+}
+
+pub(super) struct Admission {
+    /// The most requests that one caller may have, running or waiting.
+    limit: usize,
+    cores: Mutex<Cores>,
+}
+
+type Ticket = (Lane, u64);
+
+struct Cores {
+    count: usize,
+    /// More than `count` where cells have come, or sleepers have woken.
+    held: usize,
+    lines: BTreeMap<Owner, Line>,
+    clock: u64,
+}
+
+/// One caller's requests.
+#[derive(Default)]
+struct Line {
+    present: usize,
+    holding: BTreeSet<Ticket>,
+    waiting: BTreeMap<Ticket, Waiter>,
+    last_served: u64,
+}
+
+struct Waiter {
+    profile: String,
+    grant: oneshot::Sender<()>,
+}
+
+/// A request that has been let in. Dropping it frees whatever it holds or waits for.
+pub(super) struct Place<'a> {
+    cores: &'a Mutex<Cores>,
+    owner: &'a Owner,
+    ticket: Ticket,
+    slot: Option<SemaphorePermit<'a>>,
+}
+
+impl Admission {
+    pub(super) fn new(settings: &Settings) -> Self {
+        // One more than the seats can hold, which then refuse with the name of their setting.
+        Self::with(settings.cores, settings.max_sandboxes + settings.pool.queue + 1)
+    }
+
+    fn with(cores: usize, limit: usize) -> Self {
+        let cores = Cores { count: cores, held: 0, lines: BTreeMap::new(), clock: 0 };
+        Self { limit, cores: cores.into() }
+    }
+
+    /// Waits for the caller's own limits to let it in. Safe to cancel.
+    pub(super) async fn enter<'a>(
+        &'a self,
+        caller: &'a Caller,
+        lane: Lane,
+    ) -> Result<Place<'a>, Failure> {
+        let mut place = self.join(&caller.owner, lane)?;
+        caller.charge().await?;
+        place.slot = caller.slot().await;
+        Ok(place)
+    }
+
+    /// The requests for this profile that wait for a core.
+    pub(super) fn waiting(&self, profile: &str) -> u32 {
+        let cores = self.cores.lock();
+        let all = cores.lines.values().flat_map(|line| line.waiting.values());
+        all.map(|waiter| u32::from(waiter.profile == profile)).sum()
+    }
+
+    fn join<'a>(&'a self, owner: &'a Owner, lane: Lane) -> Result<Place<'a>, Failure> {
+        let mut cores = self.cores.lock();
+        let line = cores.line(owner);
+        if line.present >= self.limit {
+            let message =
+                format!("the queue is at its limit of {} requests (pool.queue)", self.limit);
+            return Err(Failure::new(FailureKind::Busy, message)
+                .with_hint("try again shortly, or send fewer requests at once"));
+        }
+        line.present += 1;
+        cores.clock += 1;
+        Ok(Place { cores: &self.cores, owner, ticket: (lane, cores.clock), slot: None })
+    }
+}
+
+impl Place<'_> {
+    /// Returns once this request holds a core.
+    pub(super) async fn await_core(&self, profile: &str) {
+        let turn = {
+            let mut cores = self.cores.lock();
+            let is_due = cores.held < cores.count || self.ticket.0 == Lane::Interactive;
+            let line = cores.line(self.owner);
+            if is_due || line.holding.contains(&self.ticket) {
+                return cores.hold(self.owner, self.ticket);
+            }
+            let (grant, turn) = oneshot::channel();
+            line.waiting.insert(self.ticket, Waiter { profile: profile.into(), grant });
+            turn
+        };
+        let _ = turn.await;
+    }
+
+    /// Records whether the program is using a core. One that wakes cannot be made to wait.
+    pub(super) fn set_computing(&self, is_computing: bool) {
+        let mut cores = self.cores.lock();
+        if is_computing {
+            cores.hold(self.owner, self.ticket);
+        } else {
+            cores.release(self.owner, self.ticket);
+        }
+    }
+
+    /// Awaits something that takes no core, and gives this request's up if that is slow.
+    pub(super) async fn aside<T>(&self, waiting: impl Future<Output = T>) -> T {
+        let mut waiting = pin!(waiting);
+        if let Ok(result) = timeout(LAPSE, &mut waiting).await {
+            return result;
+        }
+        self.set_computing(false);
+        waiting.await
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        let mut cores = self.cores.lock();
+        let line = cores.line(self.owner);
+        line.present -= 1;
+        line.waiting.remove(&self.ticket);
+        cores.release(self.owner, self.ticket);
+    }
+}
+
+impl Cores {
+    fn line(&mut self, owner: &Owner) -> &mut Line {
+        self.lines.entry(owner.clone()).or_default()
+    }
+
+    fn hold(&mut self, owner: &Owner, ticket: Ticket) {
+        self.clock += 1;
+        let now = self.clock;
+        let line = self.line(owner);
+        line.last_served = now;
+        let is_new = line.holding.insert(ticket);
+        self.held += usize::from(is_new);
+    }
+
+    fn release(&mut self, owner: &Owner, ticket: Ticket) {
+        let was_held = self.line(owner).holding.remove(&ticket);
+        self.held -= usize::from(was_held);
+        while self.held < self.count
+            && let Some((owner, ticket, grant)) = self.next_in_turn()
+        {
+            self.hold(&owner, ticket);
+            // A request that has stopped listening is about to drop its place.
+            let _ = grant.send(());
+        }
+    }
+
+    fn next_in_turn(&mut self) -> Option<(Owner, Ticket, oneshot::Sender<()>)> {
+        let lines = self.lines.iter_mut().filter(|(_, line)| !line.waiting.is_empty());
+        let (owner, line) = lines.min_by_key(|(_, line)| (line.holding.len(), line.last_served))?;
+        let (ticket, waiter) = line.waiting.pop_first()?;
+        Some((owner.clone(), ticket, waiter.grant))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::LazyLock;
+
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    static ONE: LazyLock<Owner> = LazyLock::new(|| Owner("one".into()));
+    static OTHER: LazyLock<Owner> = LazyLock::new(|| Owner("other".into()));
+
+    fn arrive<'a>(admission: &'a Admission, owner: &'a Owner, lane: Lane) -> Place<'a> {
+        let place = admission.join(owner, lane).unwrap();
+        place.await_core("default").now_or_never();
+        place
+    }
+
+    fn holding<const N: usize>(places: [&Place; N]) -> [bool; N] {
+        places.map(|place| place.cores.lock().line(place.owner).holding.contains(&place.ticket))
+    }
+
+    #[test]
+    fn a_cell_never_waits_and_a_single_run_goes_ahead_of_a_batch() {
+        let admission = Admission::with(1, 9);
+        let [first, batch, single, cell] =
+            [Lane::Batch, Lane::Batch, Lane::Single, Lane::Interactive]
+                .map(|lane| arrive(&admission, &ONE, lane));
+        assert_eq!(holding([&first, &batch, &single, &cell]), [true, false, false, true]);
+        drop(first);
+        assert_eq!(holding([&batch, &single]), [false, false]);
+        drop(cell);
+        assert_eq!(holding([&batch, &single]), [false, true]);
+        drop(single);
+        assert_eq!(holding([&batch]), [true]);
+    }
+
+    #[test]
+    fn a_free_core_goes_to_the_caller_who_holds_fewest() {
+        let admission = Admission::with(2, 9);
+        let [_long, short, earlier] = [(); 3].map(|()| arrive(&admission, &ONE, Lane::Single));
+        let [later, last] = [(); 2].map(|()| arrive(&admission, &OTHER, Lane::Batch));
+        drop(short);
+        assert_eq!(holding([&earlier, &later]), [false, true]);
+        drop(later);
+        assert_eq!(holding([&earlier, &last]), [false, true]);
+    }
+
+    #[test]
+    fn a_sleeper_holds_no_core_until_it_wakes() {
+        let admission = Admission::with(1, 9);
+        let [sleeper, second, third] = [(); 3].map(|()| arrive(&admission, &ONE, Lane::Single));
+        sleeper.set_computing(false);
+        sleeper.set_computing(false);
+        assert_eq!(holding([&sleeper, &second, &third]), [false, true, false]);
+        sleeper.set_computing(true);
+        drop(second);
+        assert_eq!(holding([&sleeper, &third]), [true, false]);
+    }
+
+    #[test]
+    fn each_callers_queue_is_bounded_and_leaving_it_makes_room() {
+        let admission = Admission::with(1, 2);
+        let [first, waiting] = [(); 2].map(|()| arrive(&admission, &ONE, Lane::Single));
+        assert_eq!(admission.join(&ONE, Lane::Single).err().unwrap().kind, FailureKind::Busy);
+        assert!(admission.join(&OTHER, Lane::Single).is_ok());
+        drop(waiting);
+        let next = arrive(&admission, &ONE, Lane::Single);
+        drop(first);
+        assert_eq!(holding([&next]), [true]);
+    }
+}

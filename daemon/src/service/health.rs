@@ -1,0 +1,73 @@
+//! Whether the daemon is alive, and whether it can run code.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use emberd_proto::{Failure, Script, Status};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use super::admission::Lane;
+use super::{Caller, Service};
+
+/// How long a run vouches for the daemon, or a failed probe counts against it.
+const RECENT: Duration = Duration::from_secs(5);
+const PROBE_TIME: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone, Copy)]
+pub struct Health {
+    /// Runs and sessions together.
+    pub sandboxes: usize,
+    /// `None` where the runtime has no engine.
+    pub engine_answers: Option<bool>,
+}
+
+/// The latest evidence on whether code can be run.
+#[derive(Default)]
+pub(super) struct Readiness {
+    latest: Mutex<Option<(Instant, Result<(), Failure>)>>,
+    /// Anyone may ask without a key, so all who do share one probe.
+    probing: tokio::sync::Mutex<()>,
+}
+
+impl Readiness {
+    pub(super) fn record(&self, evidence: Result<(), Failure>) {
+        *self.latest.lock() = Some((Instant::now(), evidence));
+    }
+
+    fn recent(&self) -> Option<Result<(), Failure>> {
+        let (time, evidence) = self.latest.lock().clone()?;
+        (time.elapsed() < RECENT).then_some(evidence)
+    }
+}
+
+impl Service {
+    pub async fn health(&self) -> Health {
+        Health { sandboxes: self.seats.taken(), engine_answers: self.pools.engine_answers().await }
+    }
+
+    /// Succeeds where a run has lately done so. Where there was none, makes one.
+    pub async fn ready(self: &Arc<Self>) -> Result<(), Failure> {
+        let _alone = self.readiness.probing.lock().await;
+        if let Some(evidence) = self.readiness.recent() {
+            return evidence;
+        }
+        let evidence = self.probe().await;
+        self.readiness.record(evidence.clone());
+        evidence
+    }
+
+    async fn probe(self: &Arc<Self>) -> Result<(), Failure> {
+        let mut caller = Caller::local();
+        caller.lane = Lane::Interactive;
+        let run = self.start_run(caller, Script::new("pass")).collect();
+        let why = match timeout(PROBE_TIME, run).await {
+            Ok(Ok((outcome, _))) if outcome.status == Status::Ok => return Ok(()),
+            Ok(Ok((outcome, _))) => format!("ended as `{}`", outcome.status.name()),
+            // The reason is in the log. It may name things on the host, and is not for everyone.
+            Ok(Err(failure)) => format!("failed as `{}`", failure.kind.name()),
+            Err(_) => format!("did not end within {PROBE_TIME:?}"),
+        };
+        Err(Failure::unavailable(format!("a trial run {why}")))
+    }
+}

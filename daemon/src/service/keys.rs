@@ -1,0 +1,170 @@
+//! Who is asking, and what their API key lets them do.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use emberd_proto::{Failure, FailureKind};
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::admission::Lane;
+use crate::config::{KeySettings, Settings};
+use crate::pool::Owner;
+
+const RATE_PERIOD: Duration = Duration::from_mins(1);
+
+/// Who is asking. Two callers are equal where they have the same sessions.
+#[derive(Debug, Clone)]
+pub struct Caller {
+    pub(super) owner: Owner,
+    /// Where this caller's runs wait for a core.
+    pub(super) lane: Lane,
+    key: Option<Arc<Key>>,
+}
+
+#[derive(Debug)]
+struct Key {
+    profiles: Option<Vec<String>>,
+    concurrency: Option<Semaphore>,
+    rate: Option<Rate>,
+}
+
+/// The daemon's keys, each known only by its digest.
+pub(super) struct Keys(Vec<([u8; 32], Caller)>);
+
+/// So many requests a minute, of which a whole minute's may come at once.
+#[derive(Debug)]
+struct Rate {
+    per_minute: u32,
+    /// When the allowance will be whole again.
+    restored: Mutex<Instant>,
+}
+
+impl Caller {
+    /// Whoever may open the daemon's socket, or reach a daemon that has no keys.
+    pub fn local() -> Self {
+        Self { owner: Owner("".into()), lane: Lane::Single, key: None }
+    }
+
+    /// The same caller, with runs that give way to its others.
+    #[must_use]
+    pub fn in_batch(&self) -> Self {
+        Self { lane: Lane::Batch, ..self.clone() }
+    }
+
+    pub fn may_use(&self, profile: &str) -> bool {
+        self.profiles().is_none_or(|allowed| allowed.iter().any(|name| name == profile))
+    }
+
+    /// The profile to ask for, given the one that a request named. A key that has a list of
+    /// profiles gets the first of them where it names none.
+    pub(super) fn profile<'a>(
+        &'a self,
+        named: Option<&'a str>,
+    ) -> Result<Option<&'a str>, Failure> {
+        let Some(allowed) = self.profiles() else { return Ok(named) };
+        match named {
+            Some(name) if !self.may_use(name) => {
+                let message = format!("this key may not use the profile {name:?}");
+                Err(Failure::new(FailureKind::Forbidden, message)
+                    .with_hint(format!("its profiles are {}", allowed.join(", "))))
+            }
+            _ => Ok(named.or(allowed.first().map(String::as_str))),
+        }
+    }
+
+    fn profiles(&self) -> Option<&[String]> {
+        self.key.as_ref()?.profiles.as_deref()
+    }
+
+    /// Counts a request against the key's rate. Past it, a batch slows down and all else is refused.
+    pub(super) async fn charge(&self) -> Result<(), Failure> {
+        let Some(rate) = self.key.as_ref().and_then(|key| key.rate.as_ref()) else { return Ok(()) };
+        while let Err(wait) = rate.take(Instant::now()) {
+            if self.lane != Lane::Batch {
+                let message = format!("this key is past its {} requests a minute", rate.per_minute);
+                let hint = format!("try again in {:.1} s", wait.as_secs_f64());
+                return Err(Failure::new(FailureKind::Busy, message).with_hint(hint));
+            }
+            tokio::time::sleep(wait).await;
+        }
+        Ok(())
+    }
+
+    /// Waits until the key is below its limit on concurrency, if it has one.
+    pub(super) async fn slot(&self) -> Option<SemaphorePermit<'_>> {
+        self.key.as_ref()?.concurrency.as_ref()?.acquire().await.ok()
+    }
+}
+
+impl PartialEq for Caller {
+    fn eq(&self, other: &Self) -> bool {
+        self.owner == other.owner
+    }
+}
+
+impl Eq for Caller {}
+
+impl Keys {
+    pub(super) fn new(settings: &Settings) -> Self {
+        let entry = |(name, settings): (String, KeySettings)| {
+            let key = Key {
+                profiles: settings.profiles,
+                concurrency: settings.concurrency.map(Semaphore::new),
+                rate: settings.rate.map(Rate::new),
+            };
+            let (owner, key) = (Owner(name.into()), Some(Arc::new(key)));
+            (digest(settings.key.expose()), Caller { owner, key, ..Caller::local() })
+        };
+        Self(settings.all_keys().map(entry).collect())
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Digests are all of one length, and each is compared in full: the time tells nothing.
+    pub(super) fn holder_of(&self, key: &[u8]) -> Option<Caller> {
+        let offered = digest(key);
+        let is_offered = |(known, _): &&([u8; 32], Caller)| bool::from(known.ct_eq(&offered));
+        self.0.iter().filter(is_offered).fold(None, |_, (_, caller)| Some(caller)).cloned()
+    }
+}
+
+fn digest(key: impl AsRef<[u8]>) -> [u8; 32] {
+    Sha256::digest(key).into()
+}
+
+impl Rate {
+    fn new(per_minute: u32) -> Self {
+        Self { per_minute, restored: Instant::now().into() }
+    }
+
+    /// Takes one request from the allowance, or says how long it is until there is one.
+    fn take(&self, now: Instant) -> Result<(), Duration> {
+        let mut restored = self.restored.lock();
+        let next = now.max(*restored) + RATE_PERIOD / self.per_minute;
+        if next > now + RATE_PERIOD {
+            return Err(next - (now + RATE_PERIOD));
+        }
+        *restored = next;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_minutes_requests_may_come_at_once_and_are_restored_evenly() {
+        let (rate, start) = (Rate::new(3), Instant::now());
+        let at =
+            |seconds| rate.take(start + Duration::from_secs(seconds)).map_err(|it| it.as_secs());
+        assert_eq!([at(0), at(0), at(0), at(0)], [Ok(()), Ok(()), Ok(()), Err(20)]);
+        assert_eq!([at(19), at(20), at(20)], [Err(1), Ok(()), Err(20)]);
+        assert_eq!([at(900), at(900), at(900), at(900)], [Ok(()), Ok(()), Ok(()), Err(20)]);
+    }
+}
