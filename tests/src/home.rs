@@ -117,6 +117,11 @@ impl Home {
         self.path_in("EMBERD_STATE_DIR")
     }
 
+    /// Shared by all homes of one user, unless it has been set.
+    pub fn package_store(&self) -> &Path {
+        self.path_in("EMBERD_PACKAGES_STORE")
+    }
+
     /// The embedded runtime's interpreter.
     pub fn python(&self) -> &Path {
         self.path_in("EMBERD_PYTHON")

@@ -27,6 +27,7 @@ mod janitor;
 mod mode;
 mod rig;
 mod run;
+mod session;
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -38,6 +39,7 @@ pub use http::{Http, Reply};
 pub use mode::Mode;
 pub use rig::{CANARY, Rig, skip};
 pub use run::{IntoScript, Ran, Running};
+pub use session::{RanCell, RunningCell, Session};
 
 /// How long anything may take before a test fails. Generous, because the machine may be loaded.
 pub const PATIENCE: Duration = Duration::from_secs(90);

@@ -58,11 +58,11 @@ impl Rig {
     pub fn shared(&self) -> &'static Daemon {
         self.slot().get_or_init(|| {
             // One test's endless loop must not keep another's run waiting.
-            self.home()
-                .set("EMBERD_CORES", "8")
-                .set("EMBERD_POOL_SIZE", "2")
-                .config(include_str!("shared.toml"))
-                .serve()
+            let home = self.home().set("EMBERD_CORES", "8").set("EMBERD_POOL_SIZE", "2");
+            let daemon = home.config(include_str!("shared.toml")).serve();
+            // A first build may outlast any test's patience. The tests that need it report a failure.
+            let _ = daemon.command().args(["run", "--profile", "data", "-c", ""]).output();
+            daemon
         })
     }
 

@@ -7,6 +7,7 @@ mod compare;
 mod completions;
 mod config;
 mod connect;
+mod env;
 mod image;
 mod mcp;
 mod remote;
@@ -56,6 +57,9 @@ enum Command {
     Stop,
     /// Show the effective settings, and where each comes from
     Config(config::Args),
+    /// Manage the cached environments of packages
+    #[command(subcommand)]
+    Env(env::Action),
     /// Manage the image that Docker and Podman sandboxes run in
     #[command(subcommand)]
     Image(image::Action),
@@ -95,6 +99,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Serve(args) => serve::run(args),
         Command::Stop => block_on(stop::run()),
         Command::Config(args) => config::run(args),
+        Command::Env(action) => env::run(action),
         Command::Image(action) => block_on(image::run(action)),
         Command::Apparmor(action) => apparmor::run(action),
         Command::Completions(args) => completions::run(args),

@@ -57,11 +57,11 @@ impl Build {
         let python = self.target.identity().await?;
         let id = store::name_of(&[&python.name, &lock.to_string()]);
         let from_source = keep_locked_wheels(&uv.wheels, &lock)?;
-        store.write_lock(&id, &lock)?;
         let held = match store.hold(&id) {
             Some(held) => held,
             None => self.make(&uv, python, &id, &lock).await?,
         };
+        store.write_lock(&id, &lock)?;
         let requirements = self.wanted.brief();
         let record =
             Record { environment: id, python: python.name.clone(), requirements, from_source };
@@ -104,7 +104,7 @@ impl Build {
         let (tag, wheels) = (python.cache_tag.clone(), uv.wheels.clone());
         let (base, most) = (self.base.clone(), self.environments.settings.store_bytes);
         let sources = in_tree(&root, move |root| {
-            let size = Size(tree::size(root)?);
+            let size = Size(tree::size(root));
             ensure!(size.0 <= most, "it takes {size}, and `packages.store_size` is {}", Size(most));
             ensure!(!root.join(OWN_FOLDER).exists(), "a package installs a folder {OWN_FOLDER}");
             tree::sanitise(root)?;

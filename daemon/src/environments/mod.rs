@@ -10,6 +10,7 @@
 //!
 //! `requirements` checks what is asked for, `store` keeps the result, and `shelf` mounts it.
 
+pub mod archive;
 mod build;
 mod host;
 mod inline;

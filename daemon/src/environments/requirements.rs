@@ -115,7 +115,9 @@ impl Requirement {
     }
 
     fn parse(line: &str) -> Result<Self, &'static str> {
-        if line.starts_with('-') {
+        if line.starts_with("-r") || line.starts_with("--requirement") {
+            return Err("other files are not read; give each with a `-r` of its own");
+        } else if line.starts_with('-') {
             return Err("options are not taken; the operator sets the index, in `packages.index`");
         }
         let (line, options) = line.split_at(line.find(" --").unwrap_or(line.len()));
@@ -259,7 +261,7 @@ mod tests {
     fn what_is_not_a_package_is_refused_with_its_cause() {
         for (text, cause) in [
             ("a\n--index-url https://x.test", "on line 2: options are not taken"),
-            ("-r /etc/passwd", "options are not taken"),
+            ("-r /etc/passwd", "other files are not read"),
             ("-e .", "options are not taken"),
             ("a --no-binary :all:", "only option"),
             ("a ; os_name == 'posix' -e .", "expected a marker"),

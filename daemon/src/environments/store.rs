@@ -11,6 +11,7 @@
 //! Whoever uses a folder holds a lock on it, which the kernel releases even after a kill. Only a
 //! folder that nobody holds is removed.
 
+use std::collections::HashSet;
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
@@ -27,6 +28,8 @@ use super::tree;
 /// Within a tree.
 pub(super) const OWN_FOLDER: &str = ".emberd";
 const SIZE_FILE: &str = ".emberd/size";
+/// Beside `v1`, since programs have no format of ours.
+pub(super) const TOOLS: &str = "tools";
 const NAME_LENGTH: usize = 32;
 
 #[derive(Debug, Clone)]
@@ -97,6 +100,10 @@ impl Store {
         self.root.join("trees")
     }
 
+    pub(super) fn tools(&self) -> PathBuf {
+        self.root.with_file_name(TOOLS)
+    }
+
     /// Stands where a profile has no packages.
     pub(super) fn empty_tree(&self) -> PathBuf {
         self.root.join("trees/empty")
@@ -148,7 +155,7 @@ impl Store {
 
     /// Moves a finished `tree` into the store, unless its like is there already.
     pub(super) fn commit(&self, id: &str, tree: &Path) -> Result<Held> {
-        tree::write(&tree.join(SIZE_FILE), tree::size(tree)?.to_string().as_bytes())?;
+        tree::write(&tree.join(SIZE_FILE), tree::size(tree).to_string().as_bytes())?;
         // Held from before it can be seen, so that nobody evicts it on arrival.
         let _arriving = Held::shared(tree.to_owned())?;
         let moved = fs::rename(tree, self.trees().join(id));
@@ -189,10 +196,10 @@ impl Store {
 
     /// Removes what nobody holds until the store is within `most` bytes: downloads past a quarter
     /// of that, then the environments unused for longest. Returns those environments.
-    pub fn shrink_to(&self, most: u64) -> io::Result<Vec<Listed>> {
+    pub(super) fn shrink_to(&self, most: u64) -> io::Result<Vec<Listed>> {
         self.sweep()?;
         let downloads = self.root.join("downloads");
-        let mut total = tree::size(&downloads).unwrap_or(0);
+        let mut total = tree::size(&downloads);
         if total > most / 4 && self.remove(&downloads)? {
             total = 0;
         }
@@ -203,6 +210,19 @@ impl Store {
             if total > most && self.remove(&self.trees().join(&listed.id))? {
                 total -= listed.bytes;
                 removed.push(listed);
+            }
+        }
+        Ok(removed)
+    }
+
+    /// Removes all that is not in use, but for the locks that a request would come back to.
+    pub fn prune(&self) -> io::Result<Vec<Listed>> {
+        let removed = self.shrink_to(0)?;
+        let wanted: HashSet<_> =
+            self.records()?.into_iter().map(|(_, it)| it.environment).collect();
+        for id in self.names_in("locks")? {
+            if !wanted.contains(&id) && !self.trees().join(&id).exists() {
+                fs::remove_file(self.root.join("locks").join(id))?;
             }
         }
         Ok(removed)

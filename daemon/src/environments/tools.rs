@@ -12,6 +12,7 @@ use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
 use super::host;
+use super::store::TOOLS;
 use crate::config::{Index, Packages};
 
 const FETCH: &str = include_str!("python/fetch_tool.py");
@@ -84,7 +85,7 @@ impl Tools {
     }
 
     async fn install(&self, pin: &'static Pin) -> Result<PathBuf> {
-        let path = self.settings.store.join(format!("tools/{}-{}", pin.name, pin.version));
+        let path = self.settings.store.join(TOOLS).join(format!("{}-{}", pin.name, pin.version));
         let is_pinned = |path: &Path| fs::read(path).ok().filter(|program| pin.matches(program));
         let installed = path.clone();
         if spawn_blocking(move || is_pinned(&installed)).await?.is_some() {

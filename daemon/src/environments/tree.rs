@@ -19,8 +19,9 @@ pub(super) fn entries(root: &Path) -> impl Iterator<Item = io::Result<(PathBuf, 
     })
 }
 
-pub(super) fn size(root: &Path) -> io::Result<u64> {
-    entries(root).map(|entry| Ok(entry?.1.blocks() * 512)).sum()
+/// Its space on disk. What vanishes meanwhile counts for nothing.
+pub(super) fn size(root: &Path) -> u64 {
+    entries(root).flatten().map(|(_, metadata)| metadata.blocks() * 512).sum()
 }
 
 fn set_mode(path: &Path, mode: u32) -> io::Result<()> {

@@ -3,18 +3,22 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 
 use super::requirements::Requirements;
 use super::workshop::printable;
-use super::{Progress, host};
+use super::{Progress, host, tree};
 use crate::config::{Index, Packages};
 
 /// How much of uv's explanation is kept.
 const KEPT_ERRORS: usize = 16 << 10;
+const MEASURING_INTERVAL: Duration = Duration::from_secs(5);
 
 /// uv, set up for one build.
 pub(super) struct Uv<'a> {
@@ -70,7 +74,23 @@ impl Uv<'_> {
         let mut uv = self.command("install");
         uv.args(["--requirements", "lock.txt", "--require-hashes", "--no-deps"]);
         // Through a link, one wheel that overwrites another's file could change the shared cache.
-        self.finish(uv.args(["--link-mode", "copy", "--prefix"]).arg(tree)).await
+        uv.args(["--link-mode", "copy", "--prefix"]).arg(tree);
+        tokio::select! {
+            installed = self.finish(&mut uv) => installed,
+            () = self.overgrown() => bail!("its downloads are over `packages.store_size`"),
+        }
+    }
+
+    /// Completes if what uv has unpacked outgrows the whole store, as a zip bomb would.
+    async fn overgrown(&self) {
+        loop {
+            sleep(MEASURING_INTERVAL).await;
+            let cache = self.cache.to_owned();
+            let size = spawn_blocking(move || tree::size(&cache)).await;
+            if size.is_ok_and(|size| size > self.settings.store_bytes) {
+                return;
+            }
+        }
     }
 
     fn command(&self, verb: &str) -> Command {
@@ -91,11 +111,14 @@ impl Uv<'_> {
         let child = uv.stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
         let mut child = child.with_context(|| format!("cannot run {}", self.program.display()))?;
         let mut lines = BufReader::new(child.stderr.take().expect("it is a pipe")).split(b'\n');
-        let mut explanation = String::new();
+        let (mut explanation, mut has_downloaded) = (String::new(), false);
         while let Some(line) = lines.next_segment().await? {
             let line = printable(&line);
             if let Some(file) = line.strip_prefix("Downloading ") {
+                has_downloaded = true;
                 self.progress.say(format!("downloading {file}"));
+            } else if line.starts_with("Prepared ") && has_downloaded {
+                self.progress.say("unpacking");
             } else if explanation.len() < KEPT_ERRORS && !is_chatter(&line) {
                 explanation.extend([&line, "\n"]);
             }

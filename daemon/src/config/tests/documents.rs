@@ -3,10 +3,12 @@
 use super::*;
 
 #[test]
-fn the_example_spells_out_the_defaults_and_adds_a_profile() {
+fn the_example_spells_out_the_defaults_and_adds_profiles() {
     let example = include_str!("../../../../examples/emberd.toml");
     let mut settings = server().toml(example).settings();
     assert_eq!(settings.profiles.remove("grading").unwrap().limits.millicpus, 500);
+    let packages = settings.profiles.remove("scraping").unwrap().packages;
+    assert_eq!(packages.brief(), ["beautifulsoup4", "lxml<7,>=5"]);
     assert_eq!(settings, server().settings());
 
     let is_setting = |rest: &&str| rest.starts_with(char::is_alphabetic);

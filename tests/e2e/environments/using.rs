@@ -1,0 +1,126 @@
+//! What runs and sessions see of their packages.
+
+use emberd_proto::session::{SessionReply, SessionRequest, State};
+use emberd_proto::{Failure, FailureKind, Script, Status};
+use emberd_testkit::{Daemon, Rig, Session, in_every_mode, rig};
+
+use super::{home, publish};
+
+in_every_mode!(packages_reach_those_who_ask_and_nobody_else);
+
+/// Notes the state of the process that first imports it, which its `.pth` file makes Python do.
+const EAGER: &str = "import os
+confinement = [line for line in open('/proc/self/status') if line.startswith(('Seccomp', 'CapEff'))]";
+
+/// One daemon serves all the parts, since builds are slow where each step needs a container.
+fn packages_reach_those_who_ask_and_nobody_else(rig: &Rig) {
+    let home = home(rig).config("[profiles.own]\npackages = ['core>=1,<2']\npreload = ['core']");
+    let tries_extra = "try: import extra\nexcept ImportError: extra = None";
+    publish(&home, "core-1.0", tries_extra, &[]);
+    publish(&home, "core-2.0", "", &[]);
+    publish(&home, "eager-1.0", EAGER, &["core"]);
+    publish(&home, "extra-1.0", "", &[]);
+    let daemon = home.serve();
+    a_run_has_its_packages_read_only(&daemon);
+    the_preloads_give_way(&daemon);
+    a_live_session_gains_packages(&daemon);
+}
+
+fn own(code: &str, requirements: &[&str]) -> Script {
+    Script::new(code).profile("own").requirements(requirements.iter().copied())
+}
+
+fn a_run_has_its_packages_read_only(daemon: &Daemon) {
+    let code = r#"
+import errno, glob, os, subprocess, sys
+eager, core = sys.modules["eager"], sys.modules["core"]
+print(core.version, os.path.exists(eager.__cached__), os.path.exists(core.__cached__))
+print(eager.confinement == [line for line in open("/proc/self/status") if line.startswith(("Seccomp", "CapEff"))])
+print(subprocess.check_output(["eager"], text=True), end="")
+print(glob.glob("/.emberd/store/*"))
+try:
+    open(eager.__file__, "a")
+except OSError as error:
+    print(error.errno in (errno.EROFS, errno.EACCES))
+"#;
+    assert_eq!(daemon.run(own(code, &["eager"])).ok(), "1.0 True True\nTrue\n1.0\n[]\nTrue\n");
+    let next = daemon.run(own("import eager", &[]));
+    assert!(next.ended(Status::Error).stderr.contains("No module named 'eager'"));
+}
+
+fn the_preloads_give_way(daemon: &Daemon) {
+    let code = "import core; print(core.version, bool(getattr(core, 'extra', None)))";
+    assert_eq!(daemon.run(own(code, &[])).ok(), "1.0 False\n");
+    assert_eq!(daemon.run(own(code, &["core==2.0"])).ok(), "2.0 False\n");
+    assert_eq!(daemon.run(own(code, &["extra"])).ok(), "1.0 True\n");
+}
+
+pub(super) fn install(session: &Session, package: &str, seconds: u64) -> Result<String, Failure> {
+    let timeout = Some(std::time::Duration::from_secs(seconds));
+    let request = |id| SessionRequest::Install { id, packages: vec![package.into()], timeout };
+    match session.ask(request, b"")?.0 {
+        SessionReply::Installed { message } => Ok(message),
+        other => panic!("{other:?}"),
+    }
+}
+
+fn a_live_session_gains_packages(daemon: &Daemon) {
+    let session = daemon.session("own");
+    session.run("kept = 7\nimport eager").ended(Status::Error);
+    let cell = session.run("%pip install eager\nimport eager\nkept, eager.version");
+    assert_eq!((cell.ok(), cell.value.as_deref()), ("Installed eager==1.0\n", Some("(7, '1.0')")));
+    assert_eq!(install(&session, "absent", 80).unwrap_err().kind, FailureKind::Unprocessable);
+
+    let told = install(&session, "core==2.0", 80).unwrap();
+    assert!(told.contains("in place of core==1.0") && told.contains("os._exit(0)"), "{told}");
+    assert_eq!(session.run("import os; os._exit(0)").state, State::Lost);
+    assert_eq!(session.eval("import core, eager; core.version, eager.version"), "('2.0', '1.0')");
+    drop(session);
+
+    let unused = daemon.session("own");
+    assert_eq!(
+        install(&unused, "core==2.0", 80).unwrap(),
+        "Installed core==2.0 in place of core==1.0"
+    );
+    assert_eq!(unused.eval("import core; core.version"), "'2.0'");
+}
+
+#[test]
+fn the_command_line_takes_files_flags_and_inline_metadata() {
+    let home = home(&rig!(EmbeddedRecycle));
+    for release in ["py_a-1.0", "py_a-2.0", "b-1.0", "c-1.0"] {
+        publish(&home, release, "", &[]);
+    }
+    home.write(
+        "r.txt",
+        "\u{feff}# pins\r\n\r\nPy.A [x] < 2  # why\r\nabsent ; os_name == 'nt'\r\n",
+    );
+    let inline = "# /// script\n# requires-python = '>=3.8'\n# dependencies = ['c']\n# ///\n";
+    home.write("s.py", format!("{inline}import py_a, b, c; print(py_a.version)"));
+    let daemon = home.serve();
+    let ran = daemon.cli(["run", "s.py", "-r", "r.txt", "--with", "b"]);
+    assert_eq!(ran.ok(), "1.0\n");
+    assert!(ran.stderr.contains("emberd: installing 3 packages"), "{ran}");
+
+    let missing = daemon.cli(["run", "-c", "import yaml"]);
+    assert!(missing.failed(1).contains("add `--with pyyaml`; `--profile data`"));
+    daemon.write("r.txt", "b\n--index-url http://127.0.0.1:1\n");
+    let option = daemon.cli(["run", "s.py", "-r", "r.txt"]);
+    assert!(
+        option.failed(125).contains("r.txt") && option.stderr.contains("on line 2"),
+        "{option}"
+    );
+    let future = daemon.try_run(inline.replace(">=3.8", ">=4")).unwrap_err();
+    assert!(future.message.contains("requires Python \">=4\""), "{future}");
+}
+
+#[test]
+fn sessions_do_without_a_data_profile_that_cannot_be_built() {
+    let home = home(&rig!(EmbeddedRecycle));
+    publish(&home, "other-1.0", "", &[]);
+    let daemon = home.serve();
+    let session = daemon.try_session(emberd_proto::session::SessionOptions::default()).unwrap();
+    assert_eq!(session.info().profile, "default");
+    let failure = daemon.try_run(Script::new("").profile("data")).unwrap_err();
+    assert!(failure.message.contains("matplotlib was not found"), "{failure}");
+}
