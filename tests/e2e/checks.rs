@@ -1,10 +1,14 @@
 //! Formatting, lint and the scan, with the real ruff.
 
+use emberd_proto::session::State;
 use emberd_proto::{FailureKind, Outcome, Script, Status};
-use emberd_testkit::{Rig, in_every_mode, on_each_runtime, rig};
+use emberd_testkit::{Rig, on_each_runtime, rig};
 
-in_every_mode!(formatted_code_is_what_runs);
-on_each_runtime!(nothing_gets_past_a_denial);
+on_each_runtime!(
+    formatted_code_is_what_runs,
+    nothing_gets_past_a_denial,
+    cells_are_checked_as_a_notebook
+);
 
 fn asking(code: impl Into<Vec<u8>>, format: bool, lint: bool) -> Script {
     let mut script = Script::new(code);
@@ -106,4 +110,24 @@ fn a_broken_ruff_lets_nothing_through_and_is_not_missed_where_checks_are_off() {
     assert_eq!(found(&ran.ended(Status::Rejected).outcome), "unchecked@1:1!");
     let ran = daemon.run(asking("print(1)", false, true));
     assert_eq!((ran.ok(), found(&ran.outcome).as_str()), ("1\n", "unchecked@1:1"));
+}
+
+fn cells_are_checked_as_a_notebook(rig: &Rig) {
+    let session = rig.shared().session("strict");
+    for code in
+        ["import asyncio, os as box\nkept = 1", "%matplotlib inline\nawait asyncio.sleep(kept - 1)"]
+    {
+        let cell = session.run(code);
+        assert_eq!(found(&cell.ended(Status::Ok).outcome), "");
+    }
+    for (code, expected) in [
+        ("kept = 2\nbox.system('/bin/true')", "S605@2:1!"),
+        ("kept = 2\n!/bin/true", "S605@2:1! S607@2:18!"),
+        ("%pip install never-asked-for\nkept = eval('2')", "S307@2:8!"),
+    ] {
+        let cell = session.run(code);
+        assert_eq!(found(&cell.ended(Status::Rejected).outcome), expected);
+        assert_eq!(cell.state, State::Kept);
+    }
+    assert_eq!(session.eval("kept"), "1");
 }

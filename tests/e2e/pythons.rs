@@ -51,6 +51,10 @@ fn behaves(version: &str, runs: &str) {
     ] {
         fidelity::compare(&daemon, &table::parse(programs));
     }
+
+    let session = daemon.session("strict");
+    session.run("import asyncio\nanswer = await asyncio.sleep(0, 21)").ok();
+    assert_eq!(session.eval("2 * answer"), "42");
 }
 
 /// A derivation whose closure is itself and an interpreter that lies in the flake's folder.

@@ -5,6 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::os::unix::net::UnixListener;
 
 use emberd_proto::link::SANDBOX_ID;
+use emberd_proto::session::{SessionReply, SessionRequest};
 use emberd_testkit::{Home, Rig, in_every_mode, rig};
 
 use crate::probe::probe;
@@ -53,6 +54,10 @@ fn a_folder_is_read_only_unless_stated(rig: &Rig) {
 
     let ran = daemon.run(probe("print(attempt(os.stat, '/data'), attempt(os.stat, '/srv/out'))"));
     assert_eq!(ran.ok(), "ENOENT ENOENT\n");
+
+    let described = daemon.ask(SessionRequest::Describe { profile: Some("p".into()) });
+    let Ok((SessionReply::Profile(info), _)) = described else { panic!("{described:?}") };
+    assert_eq!(info.folders, ["/data (read-only)", "/srv/out (writable)"]);
 
     let _listeners = ["shown/late.sock", "out/late.sock"].map(|name| {
         let listener = UnixListener::bind(daemon.folder().join(name)).unwrap();

@@ -6,11 +6,16 @@ use std::process::{Child, Command, Stdio};
 use std::{env, fs};
 
 use emberd_proto::Script;
-use emberd_testkit::{Daemon, Exited, Rig, eventually, host, in_every_mode, on_each_runtime};
+use emberd_proto::session::State;
+use emberd_testkit::{Daemon, Exited, Mode, Rig, eventually, host, in_modes, on_each_runtime};
 
 use crate::probe::probe;
 
-in_every_mode!(only_what_is_listed_is_reached_and_only_through_the_proxy);
+// Where the container is the sandbox, the listener is made in another way.
+in_modes!(
+    [docker = DockerRecycle, docker_never = DockerNever, embedded = EmbeddedRecycle]:
+    only_what_is_listed_is_reached_and_only_through_the_proxy
+);
 on_each_runtime!(common_clients_work_unchanged);
 
 const PRELUDE: &str = r#"
@@ -159,4 +164,13 @@ fn only_what_is_listed_is_reached_and_only_through_the_proxy(rig: &Rig) {
 
     assert_eq!(daemon.run(scene.script(CROWD)).ok(), "{b'hello /crowd'}\n");
     eventually("a connection ends with its sandbox", || scene.heard().ends_with("released\n"));
+
+    let session = daemon.session("net");
+    let url = format!("http://localhost:{}/cell", scene.ports[0]);
+    let fetch = format!("import urllib.request; urllib.request.urlopen('{url}').read()");
+    assert_eq!(session.eval(&fetch), "b'hello /cell'");
+    assert_eq!(session.run("import os; os._exit(1)").state, State::Lost);
+    if rig.mode != Mode::DockerNever {
+        assert_eq!(session.eval(&fetch), "b'hello /cell'");
+    }
 }

@@ -76,12 +76,12 @@ def imports_of(tree: ast.AST) -> list[tuple[str, str]]:
     imports = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            start = "import"
+            start, aliases = "import", node.names
         elif isinstance(node, ast.ImportFrom) and node.module not in (None, "__future__"):
-            start = f"from {node.module} import"
+            start, aliases = f"from {node.module} import", node.names
         else:
             continue
-        for alias in node.names:
+        for alias in aliases:
             rename = f" as {alias.asname}" if alias.asname else ""
             if alias.name != "*":
                 imports.append((alias.asname or alias.name, f"{start} {alias.name}{rename}"))
