@@ -59,6 +59,7 @@ impl Rig {
         self.slot().get_or_init(|| {
             // One test's endless loop must not keep another's run waiting.
             let home = self.home().set("EMBERD_CORES", "8").set("EMBERD_POOL_SIZE", "2");
+            let home = home.set("EMBERD_MAX_SANDBOXES", "64");
             let daemon = home.config(include_str!("shared.toml")).serve();
             // A first build may outlast any test's patience. The tests that need it report a failure.
             let _ = daemon.command().args(["run", "--profile", "data", "-c", ""]).output();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use async_trait::async_trait;
-use emberd_proto::session::{SessionReply, SessionRequest};
+use emberd_proto::session::{Cell, SessionOptions, SessionReply, SessionRequest};
 use emberd_proto::{Client, ClientError, Event, Failure};
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -31,10 +31,21 @@ pub(super) async fn run(args: Args) -> Result<()> {
     let flags = args.profile.map(|name| ("profile", name)).into_iter().collect();
     let sources = Sources { flags, env_file: args.env_file, ..Sources::default() };
     let loaded = config::load(&sources)?;
+    let profile = loaded.settings.profile.clone();
     let daemon = Arc::new(Daemon { sources, loaded, tether: Mutex::default() });
-    let early = daemon.clone();
-    tokio::spawn(async move { early.reach().await.map_err(|error| report::error(&error)) });
-    mcp::serve_stdio(Arc::new(Socket(daemon)), Stdin::default()).await
+    let socket = Arc::new(Socket(daemon));
+    tokio::spawn(warm_up(socket.clone(), profile));
+    mcp::serve_stdio(socket, Stdin::default()).await
+}
+
+/// Starts the daemon and builds the profile while the model is still thinking.
+async fn warm_up(socket: Arc<Socket>, profile: Option<String>) {
+    let create = Some(SessionOptions { profile, ..SessionOptions::default() });
+    let request = SessionRequest::Execute(Cell { create, ..Cell::default() });
+    let warmed = socket.session(request, Vec::new(), &mut drop, CancellationToken::new()).await;
+    if let Err(failure) = warmed {
+        report::error(&failure.into());
+    }
 }
 
 struct Daemon {

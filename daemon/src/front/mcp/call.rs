@@ -1,7 +1,7 @@
 //! One request from a client, and the session operations that tools and resources are made of.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use emberd_proto::session::{
@@ -20,6 +20,8 @@ pub(super) struct Call {
     pub(super) connection: Option<Arc<Connection>>,
     cancel: CancellationToken,
     pub(super) progress: Progress,
+    /// What the model must hear, whichever tool it called.
+    pub(super) notice: OnceLock<String>,
 }
 
 /// A sandbox whose earlier calls are done.
@@ -51,7 +53,7 @@ impl Call {
         connection: Option<Arc<Connection>>,
         cancel: CancellationToken,
     ) -> Self {
-        Self { backend, connection, cancel, progress: Progress::default() }
+        Self { backend, connection, cancel, progress: Progress::default(), notice: OnceLock::new() }
     }
 
     /// Makes a request, and collects its events.
@@ -134,6 +136,11 @@ impl Call {
                 if let Some(connection) = &self.connection {
                     connection.note_made(&session.id);
                 }
+                // `default` has nothing to build, so a remark is why it stands in for `data`.
+                if let ("default", Some(why)) = (&*session.profile, self.progress.last_remark()) {
+                    self.notice.get_or_init(|| why);
+                    self.announce(Change::Tools);
+                }
                 Ok(session)
             }
             Ok(_) => Err(unexpected()),
@@ -180,7 +187,7 @@ impl Call {
         let size = Some(data.len() as u64);
         let request = SessionRequest::WriteFile { id: id.to_owned(), path: path.into(), size };
         self.ask_in(id, request, data).await?;
-        self.files_changed();
+        self.announce(Change::Resources);
         Ok(())
     }
 
@@ -215,9 +222,9 @@ impl Call {
         }
     }
 
-    pub(super) fn files_changed(&self) {
+    pub(super) fn announce(&self, change: Change) {
         if let Some(connection) = &self.connection {
-            connection.announce(Change::Resources);
+            connection.announce(change);
         }
     }
 }

@@ -22,6 +22,7 @@ const MAX_MESSAGE: usize = 4096;
 pub(super) struct Progress {
     unsent: Mutex<Vec<u8>>,
     noted: Notify,
+    last_remark: Mutex<Option<String>>,
 }
 
 impl Progress {
@@ -29,12 +30,20 @@ impl Progress {
         let mut unsent = self.unsent.lock();
         match event {
             Event::Stdout(bytes) | Event::Stderr(bytes) => unsent.extend(bytes),
-            Event::Progress(line) => unsent.extend(line.bytes().chain(*b"\n")),
+            Event::Progress(line) => {
+                unsent.extend(line.bytes().chain(*b"\n"));
+                *self.last_remark.lock() = Some(line.clone());
+            }
             _ => return,
         }
         let excess = unsent.len().saturating_sub(MAX_MESSAGE);
         unsent.drain(..excess);
         self.noted.notify_one();
+    }
+
+    /// The last thing that the daemon itself had to say.
+    pub(super) fn last_remark(&self) -> Option<String> {
+        self.last_remark.lock().clone()
     }
 
     /// Does `work`, and reports what is noted meanwhile if the client asked for that.

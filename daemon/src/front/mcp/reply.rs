@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 use super::figures::Figure;
 use super::text;
 
+const MAX_NOTICE: usize = 1000;
+
 pub(super) struct Reply {
     /// An object that starts with `success`.
     fields: Value,
@@ -28,6 +30,13 @@ impl Reply {
 
     pub(super) fn with_figures(self, figures: Vec<Figure>) -> Self {
         Self { figures, ..self }
+    }
+
+    pub(super) fn with_notice(mut self, notice: Option<&String>) -> Self {
+        if let Some(notice) = notice {
+            self.fields["notice"] = text::cut(notice, MAX_NOTICE, "see the daemon's log").into();
+        }
+        self
     }
 
     /// The fields go out twice, as text and as structured content. A client that prefers the

@@ -127,7 +127,7 @@ impl ServerHandler for Server {
             let message = format!("there is no tool {:.100}; list the tools", request.name);
             return Err(ErrorData::invalid_params(message, None));
         };
-        Ok(answer.unwrap_or_else(Reply::from).into_result().into())
+        Ok(answer.unwrap_or_else(Reply::from).with_notice(call.notice.get()).into_result().into())
     }
 
     async fn list_resources(

@@ -10,6 +10,7 @@ use super::Answer;
 use super::archive::{self, Archive};
 use crate::front::mcp::arguments::Arguments;
 use crate::front::mcp::call::{Call, unexpected};
+use crate::front::mcp::connection::Change;
 use crate::front::mcp::figures::{self, Figure, MAX_FIGURES};
 use crate::front::mcp::reply::Reply;
 use crate::front::mcp::text;
@@ -52,9 +53,10 @@ async fn present(
     let mut files = take(&mut output.files);
     files.retain(|file| !file.path.starts_with(archive::FOLDER.as_bytes()));
     if !files.is_empty() {
-        call.files_changed();
+        call.announce(Change::Resources);
     }
 
+    let exit_code = ended.outcome.exit_code();
     let (printed, is_exact) = printed(&text::lossy(&output.stdout));
     let mut fields = json!({"output": printed, "error": null, "sandbox_id": id});
     let result =
@@ -65,6 +67,8 @@ async fn present(
         }
     }
     fields["error"] = error.map(|error| [vec![error], advice].concat().join("\nhint: ")).into();
+    // Always a number here, as a shell would report it.
+    fields["exit_code"] = exit_code.into();
     fields["images"] = images.into();
     let listed = text::list_files(&files, FILE_LIST_LIMIT);
     if listed.len() < files.len() {
