@@ -1,0 +1,70 @@
+"""Times the alternatives that are driven from Python: one JSON line in, one out.
+
+Usage: peers.py new-kernel | warm-kernel | llm-sandbox IMAGE
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from jupyter_client.manager import start_new_kernel
+from llm_sandbox import SandboxSession
+from llm_sandbox.pool import PoolConfig, create_pool_manager
+
+Runner = Callable[[str, ExitStack], str]
+
+
+def open_kernel(cleanup: ExitStack) -> Any:
+    manager, client = start_new_kernel()
+    cleanup.callback(manager.shutdown_kernel, now=True)
+    cleanup.callback(client.stop_channels)
+    return client
+
+
+def execute(client: Any, code: str) -> str:
+    printed = []
+    client.execute_interactive(
+        code, output_hook=lambda message: printed.append(message["content"].get("text", ""))
+    )
+    return "".join(printed)
+
+
+def llm_sandbox(image: str, lifetime: ExitStack) -> Runner:
+    config = PoolConfig(min_pool_size=2, max_pool_size=4)
+    pool = create_pool_manager(config=config, image=image, skip_environment_setup=True)
+    lifetime.callback(pool.close)
+
+    def run(code: str, _untimed: ExitStack) -> str:
+        with SandboxSession(pool=pool, skip_environment_setup=True) as session:
+            return str(session.run(code).stdout)
+
+    return run
+
+
+def runner(lifetime: ExitStack) -> Runner:
+    if sys.argv[1] == "new-kernel":
+        return lambda code, untimed: execute(open_kernel(untimed), code)
+    if sys.argv[1] == "warm-kernel":
+        client = open_kernel(lifetime)
+        return lambda code, _untimed: execute(client, code)
+    return llm_sandbox(sys.argv[2], lifetime)
+
+
+def main() -> None:
+    with ExitStack() as lifetime:
+        run = runner(lifetime)
+        for line in sys.stdin:
+            with ExitStack() as untimed:
+                started = time.perf_counter()
+                stdout = run(json.loads(line), untimed)
+                seconds = time.perf_counter() - started
+            print(json.dumps({"seconds": seconds, "stdout": stdout}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
