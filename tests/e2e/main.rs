@@ -11,6 +11,7 @@ mod fidelity;
 mod grants;
 mod guards;
 mod http;
+mod image;
 mod limits;
 mod mcp;
 mod pool;

@@ -54,6 +54,8 @@ pub struct Shape {
     pub settings: PoolSettings,
     /// The most containers that exist at once, counting those on their way in or out.
     pub max: usize,
+    /// Containers past `max`, started only for a request that finds every other one leased.
+    pub overflow: usize,
     /// Whether a container may serve more than one request.
     pub recycles: bool,
     /// The most containers that start at once.

@@ -17,7 +17,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 use tokio_util::io::ReaderStream;
 
-const STOCK_BASE: &str = "python:3.11-slim";
+pub(super) const STOCK_BASE: &str = "python:3.11-slim";
 /// The Debian release whose Python is that of [`STOCK_BASE`].
 const DEBIAN_SUITE: &str = "bookworm";
 const DEBIAN_PACKAGES: &str = include_str!("../../../images/sandbox/debian-packages");
@@ -79,7 +79,7 @@ impl<P: Fn(&str)> Builder<P> {
     }
 
     /// Makes sure that the engine has the image `name`.
-    async fn obtain(&self, name: &str, pull: bool) -> Result<()> {
+    pub(super) async fn obtain(&self, name: &str, pull: bool) -> Result<()> {
         if self.has(name).await? {
             return Ok(());
         }

@@ -46,6 +46,8 @@ impl Pools {
         let shape = Shape {
             settings: settings.pool,
             max: settings.max_sandboxes,
+            // For the seat that runs or sessions get where the other kind holds them all.
+            overflow: 1,
             recycles,
             parallel_starts: std::thread::available_parallelism().map_or(1, NonZero::get),
         };

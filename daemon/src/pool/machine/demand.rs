@@ -82,7 +82,7 @@ impl Machine {
     pub(super) fn bound_queue(&mut self, newcomer: &Owner) {
         let limit = self.shape.settings.queue;
         let admitted = self.queue.len() + self.count(|slot| slot.phase == Phase::Leased);
-        if admitted.saturating_sub(self.shape.max) > limit
+        if admitted.saturating_sub(self.shape.max + self.shape.overflow) > limit
             && let Some(ticket) = self.queue.shed(newcomer)
         {
             let message = format!("no sandbox is free, and the queue is at its limit of {limit}");
@@ -110,7 +110,16 @@ impl Machine {
             _ => {
                 self.make_room(&matching);
                 self.start(matching.short);
+                self.overflow();
             }
+        }
+    }
+
+    fn overflow(&mut self) {
+        let has_room = self.slots.len() < self.shape.max + self.shape.overflow;
+        if has_room && self.slots.values().all(|slot| slot.phase == Phase::Leased) {
+            let id = self.admit();
+            self.actions.push(Action::Start(id));
         }
     }
 

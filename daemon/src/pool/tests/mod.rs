@@ -35,7 +35,7 @@ fn shape(size: usize, thawed: usize, max: usize) -> Shape {
         max_uses: u64::MAX,
         max_age: Duration::MAX,
     };
-    Shape { settings, max, recycles: true, parallel_starts: 4 }
+    Shape { settings, max, overflow: 0, recycles: true, parallel_starts: 4 }
 }
 
 fn owner(name: &str) -> Owner {

@@ -38,7 +38,7 @@ prop_compose! {
     ) -> Shape {
         let settings =
             PoolSettings { size, thawed, queue, pause_after, shrink_after, max_uses, max_age };
-        Shape { settings, max, recycles, parallel_starts }
+        Shape { settings, max, overflow: 0, recycles, parallel_starts }
     }
 }
 

@@ -11,19 +11,17 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use bollard::Docker;
 use bollard::models::{ImageInspect, SystemInfoCgroupVersionEnum};
-use bollard::query_parameters::{CreateImageOptionsBuilder, ListContainersOptionsBuilder};
+use bollard::query_parameters::ListContainersOptionsBuilder;
 use emberd_proto::Failure;
-use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
 use tokio::time::timeout;
 
 use super::home::Home;
-use super::{Blueprint, Launched, Runtime, apparmor};
+use super::{Blueprint, Launched, Runtime, apparmor, image};
 use crate::config::{RuntimeChoice, Settings};
 
 /// The image that `emberd image build` makes.
 pub const BUILT_IMAGE: &str = "emberd-sandbox:latest";
-const STOCK_IMAGE: &str = "python:3.11-slim";
 
 /// Holds the id of the daemon that made a container.
 const OWNER_LABEL: &str = "emberd.daemon";
@@ -101,21 +99,14 @@ async fn find_image(api: &Docker, named: Option<&str>) -> Result<ImageInspect, F
     {
         return Ok(built);
     }
-    let name = named.unwrap_or(STOCK_IMAGE);
-    if let Ok(image) = api.inspect_image(name).await {
-        return Ok(image);
-    }
-    tracing::info!(image = name, "pulling the sandbox image");
-    // Without a tag an engine pulls every tag.
-    let has_tag = name.rsplit('/').next().is_some_and(|last| last.contains(':'));
-    let tag = if has_tag { "" } else { "latest" };
-    let options = CreateImageOptionsBuilder::new().from_image(name).tag(tag).build();
-    let pull = async {
-        api.create_image(Some(options), None, None).try_for_each(async |_| Ok(())).await?;
-        api.inspect_image(name).await
+    let name = named.unwrap_or(image::STOCK_BASE);
+    let obtain = async {
+        let images = image::Builder::new(api.clone(), |line: &str| tracing::info!("{line}"));
+        images.obtain(name, true).await?;
+        anyhow::Ok(api.inspect_image(name).await?)
     };
-    pull.await.map_err(|error| {
-        Failure::unavailable(format!("the engine has no image {name}, and cannot pull it: {error}"))
+    obtain.await.map_err(|error| {
+        Failure::unavailable(error)
             .with_hint("run `emberd image build`, or set EMBERD_IMAGE to an image with Python")
     })
 }
