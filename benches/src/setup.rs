@@ -14,7 +14,6 @@ pub struct Setup {
     pub python: PathBuf,
     /// The same interpreter, in an environment with the baselines' packages.
     pub python_with_packages: PathBuf,
-    target: PathBuf,
 }
 
 pub(crate) fn repository() -> &'static Path {
@@ -54,7 +53,7 @@ impl Setup {
             std::fs::write(packages.join("complete"), "")?;
         }
         let binary = path("BENCH_EMBERD").unwrap_or(target.join("release/emberd"));
-        Ok(Self { binary, python, python_with_packages, target })
+        Ok(Self { binary, python, python_with_packages })
     }
 
     /// A daemon with the default settings but for `settings`, and its HTTP address.
@@ -65,9 +64,7 @@ impl Setup {
             .unset("EMBERD_POOL_SIZE")
             .unset("EMBERD_MAX_SANDBOXES")
             .set("EMBERD_PYTHON", &self.python)
-            .set("EMBERD_PORT", address.port().to_string())
-            // Kept between runs, for the environments in it.
-            .set("EMBERD_STATE_DIR", self.target.join("bench-state"));
+            .set("EMBERD_PORT", address.port().to_string());
         let home = settings.iter().fold(home, |home, (name, value)| home.set(name, value));
         Ok((home.serve(), address))
     }

@@ -44,14 +44,14 @@ class _Prologue:
             self._prepared.append(self._prepare())
         except BaseException:
             # Python would ignore it here, and exit as if the script had succeeded.
-            sys.__excepthook__(*sys.exc_info())  # type: ignore[arg-type]
+            sys.__excepthook__(*sys.exc_info())
             os._exit(1)
 
 
 def prepared_on_release(prepare: Callable[[], object]) -> object:
     """Returns an object whose release calls `prepare`, and then releases what that returned.
 
-    Waiting for a request in `prepare` leaves nothing of the boot script's own ending until after it.
+    Waiting for a request in `prepare` leaves nothing of the boot script's own ending for later.
     """
     prepared: list[object] = []
     # A list releases its items from the last to the first.

@@ -35,7 +35,7 @@ pub(super) async fn run(args: Args) -> Result<()> {
     let daemon = Arc::new(Daemon { sources, loaded, tether: Mutex::default() });
     let socket = Arc::new(Socket(daemon));
     tokio::spawn(warm_up(socket.clone(), profile));
-    mcp::serve_stdio(socket, Stdin::default()).await
+    Box::pin(mcp::serve_stdio(socket, Stdin::default())).await
 }
 
 /// Starts the daemon and builds the profile while the model is still thinking.

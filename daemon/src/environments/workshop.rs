@@ -1,6 +1,7 @@
 //! Chores: the parts of a build that need the sandbox's Python, or that run a package's code.
 //! Each is one script in a container of its own, and nothing that it prints is trusted.
 
+use std::convert::Infallible;
 use std::fs::File;
 use std::io::{BufReader, Seek, Write};
 use std::path::Path;
@@ -77,10 +78,10 @@ impl Workshop {
                 let _ = sender.send(ToAgent::Input(chunk.to_vec())).await;
             }
             drop(sender);
-            std::future::pending().await
+            std::future::pending::<Infallible>().await
         };
         tokio::select! {
-            never = feed => never,
+            never = feed => match never {},
             collected = collect(receiver, &mut output) => collected?,
         }
         output.rewind()?;

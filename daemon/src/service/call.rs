@@ -52,13 +52,14 @@ impl<T: Send + 'static> Call<T> {
 
     /// Must not be called again after [`Step::Done`] or a failure.
     pub async fn next(&mut self) -> Result<Step<T>, Failure> {
-        let answer = match self.answer.take() {
-            Some(answer) => answer,
-            None => tokio::select! {
+        let answer = if let Some(answer) = self.answer.take() {
+            answer
+        } else {
+            tokio::select! {
                 biased;
                 Some(event) = self.events.recv() => return Ok(Step::Event(event)),
                 joined = &mut self.task => joined.map_err(Failure::internal).flatten(),
-            },
+            }
         };
         let Ok(event) = self.events.try_recv() else { return answer.map(Step::Done) };
         self.answer = Some(answer);

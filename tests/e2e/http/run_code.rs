@@ -85,6 +85,7 @@ fn a_trainers_full_load() {
 }
 
 /// Each request has its own connection. One in fifty loops for ever, and one hoards memory.
+#[expect(clippy::print_stdout, reason = "whoever runs the full load wants its figures")]
 fn crowd(daemon: &Daemon, clients: usize, requests: usize) {
     let (address, next, began) = (daemon.address(), AtomicUsize::new(0), Instant::now());
     let client = || {

@@ -11,8 +11,8 @@ use super::text;
 
 pub(super) struct Arguments(JsonObject);
 
-fn wrong(name: &str, problem: impl ToString) -> Failure {
-    let problem = text::cut(&problem.to_string(), 200, "see the call");
+fn wrong(name: &str, problem: &str) -> Failure {
+    let problem = text::cut(problem, 200, "see the call");
     Failure::invalid(format!("the argument `{name}` is wrong: {problem}"))
 }
 
@@ -36,7 +36,7 @@ impl Arguments {
         name: &str,
     ) -> Result<Option<T>, Failure> {
         let value = self.0.remove(name).map(serde_json::from_value).transpose();
-        value.map_err(|error| wrong(name, error))
+        value.map_err(|error| wrong(name, &error.to_string()))
     }
 
     pub(super) fn required<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, Failure> {
@@ -52,7 +52,7 @@ impl Arguments {
         let Some(value) = self.0.remove("timeout") else { return Ok(None) };
         let time = value.as_f64().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         match time.filter(|time| !time.is_zero()) {
-            None => Err(wrong("timeout", format!("{value} is not a positive number of seconds"))),
+            None => Err(wrong("timeout", &format!("{value} is not a positive number of seconds"))),
             time => Ok(time),
         }
     }

@@ -1,5 +1,7 @@
 //! The files of sandboxes, as resources.
 
+use std::string::FromUtf8Error;
+
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use emberd_proto::units::{MIB, Size};
 use emberd_proto::{Failure, FailureKind};
@@ -58,7 +60,7 @@ pub(super) async fn read(call: &Call, uri: &str) -> Result<ReadResourceResult, E
     let (contents, otherwise) = match String::from_utf8(file.bytes) {
         Ok(text) if !text.contains('\0') => (ResourceContents::text(text, uri), "text/plain"),
         other => {
-            let bytes = other.map_or_else(|error| error.into_bytes(), String::into_bytes);
+            let bytes = other.map_or_else(FromUtf8Error::into_bytes, String::into_bytes);
             (ResourceContents::blob(BASE64_STANDARD.encode(bytes), uri), "application/octet-stream")
         }
     };

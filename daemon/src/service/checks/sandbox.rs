@@ -47,7 +47,7 @@ impl Ruff<'_> {
         code: &[u8],
     ) -> Result<Result<T, String>, Failure> {
         let input = [order.to_string().as_bytes(), b"\n", code].concat();
-        let (outcome, output) = self.drive(input).await?;
+        let (outcome, output) = Box::pin(self.drive(input)).await?;
         let said = String::from_utf8_lossy(&output.stderr);
         Ok(match (outcome.status, outcome.error) {
             (Status::Ok, _) => serde_json::from_slice(&output.stdout).map_err(|it| it.to_string()),

@@ -77,8 +77,7 @@ impl Service {
         let uploaded = upload(sender, size, exchange).await;
         match (timeout(TRANSFER_TIME, receiver.recv()).await, uploaded) {
             (Ok(Ok(FromAgent::Finished(_))), Ok(size)) => Ok(SessionReply::Written { size }),
-            (_, Err(failure)) => Err(failure),
-            (Ok(Ok(FromAgent::Failed(failure))), _) => Err(failure),
+            (_, Err(failure)) | (Ok(Ok(FromAgent::Failed(failure))), _) => Err(failure),
             _ => Err(Failure::internal("the sandbox failed during the upload")),
         }
     }

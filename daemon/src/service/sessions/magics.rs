@@ -24,11 +24,11 @@ pub(super) fn split_installs(code: &str) -> Option<(Vec<String>, String)> {
 fn install_arguments(line: &str) -> Option<Vec<String>> {
     let words = shlex::split(line.trim().strip_prefix(['%', '!'])?)?;
     let words: Vec<&str> = words.iter().map(String::as_str).collect();
-    let arguments = match words[..] {
-        ["pip" | "pip3", "install", ref rest @ ..]
-        | ["uv", "pip", "install", ref rest @ ..]
-        | [_, "-m", "pip", "install", ref rest @ ..] => rest,
-        _ => return None,
+    let (["pip" | "pip3", "install", arguments @ ..]
+    | ["uv", "pip", "install", arguments @ ..]
+    | [_, "-m", "pip", "install", arguments @ ..]) = &words[..]
+    else {
+        return None;
     };
     Some(arguments.iter().map(|&word| word.to_owned()).collect())
 }

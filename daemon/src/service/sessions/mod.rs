@@ -85,9 +85,12 @@ impl Service {
     }
 
     /// `options`, with a profile that the caller may use.
-    fn checked(&self, caller: &Caller, options: SessionOptions) -> Result<SessionOptions, Failure> {
-        let profile = caller.profile(options.profile.as_deref())?.map(Into::into);
-        let options = SessionOptions { profile, ..options };
+    fn checked(
+        &self,
+        caller: &Caller,
+        mut options: SessionOptions,
+    ) -> Result<SessionOptions, Failure> {
+        options.profile = caller.profile(options.profile.as_deref())?.map(Into::into);
         self.check_options(&options).map(|()| options)
     }
 

@@ -37,6 +37,7 @@ struct Programs {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[expect(clippy::struct_field_names, reason = "the JSON names it")]
 struct Inputs {
     /// The stdin of each run.
     inputs: Vec<String>,
