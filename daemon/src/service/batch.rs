@@ -8,6 +8,7 @@ use emberd_proto::{Failure, FailureKind, Outcome, Output, Script, Status};
 use tokio::task::{AbortHandle, JoinSet};
 
 use super::{Call, Caller, Service};
+use crate::config::Settings;
 
 const MAX_RUNS: usize = 100_000;
 
@@ -57,8 +58,8 @@ impl Service {
     /// The runs that a batch has under way: enough to fill the cores though some sleep, and few
     /// enough to leave sandboxes for others.
     pub fn batch_width(&self) -> usize {
-        let cores = self.settings.cores;
-        (self.settings.max_sandboxes / 2).clamp(cores, 4 * cores)
+        let Settings { cores, max_sandboxes, .. } = *self.settings();
+        (max_sandboxes / 2).clamp(cores, 4 * cores)
     }
 }
 

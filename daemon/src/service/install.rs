@@ -40,7 +40,8 @@ impl Service {
     pub(super) fn warm_up(self: &Arc<Self>) {
         let service = self.clone();
         tokio::spawn(async move {
-            let Ok(profile) = job::profile(&service.settings, None) else { return };
+            let settings = service.settings();
+            let Ok(profile) = job::profile(&settings, None) else { return };
             if let Err(failure) = service.pools.get(profile, &mpsc::channel(1).0).await {
                 tracing::warn!(profile = profile.name, "the profile is not ready: {failure}");
             }
@@ -63,27 +64,29 @@ impl Service {
         &self,
         name: Option<&str>,
         events: &mpsc::Sender<Event>,
-    ) -> Result<&Profile, Failure> {
-        if name.is_some() || self.settings.profile.is_some() {
-            return job::profile(&self.settings, name);
+    ) -> Result<Profile, Failure> {
+        let settings = self.settings();
+        if name.is_some() || settings.profile.is_some() {
+            return job::profile(&settings, name).cloned();
         }
-        let data = job::profile(&self.settings, Some("data"))?;
+        let data = job::profile(&settings, Some("data"))?;
         let failure = if let Some(failure) = self.recent_setback() {
             failure
         } else {
-            let Err(failure) = self.pools.get(data, events).await else { return Ok(data) };
+            let Err(failure) = self.pools.get(data, events).await else { return Ok(data.clone()) };
             tracing::warn!("sessions will have the profile default, not data: {failure}");
             self.data_setback.lock().insert((Instant::now(), failure)).1.clone()
         };
         let notice = format!("this session has only the standard library: {failure}");
         let _ = events.send(Event::Progress(notice)).await;
-        job::profile(&self.settings, Some("default"))
+        job::profile(&settings, Some("default")).cloned()
     }
 
     /// What [`Self::session_profile`] will give, as far as can be told without a build.
-    pub(super) fn likely_session_profile(&self, name: Option<&str>) -> Result<&Profile, Failure> {
+    pub(super) fn likely_session_profile(&self, name: Option<&str>) -> Result<Profile, Failure> {
+        let settings = self.settings();
         let usual = if self.recent_setback().is_some() { "default" } else { "data" };
-        job::profile(&self.settings, name.or(self.settings.profile.as_deref()).or(Some(usual)))
+        job::profile(&settings, name.or(settings.profile.as_deref()).or(Some(usual))).cloned()
     }
 
     fn recent_setback(&self) -> Option<Failure> {

@@ -24,6 +24,7 @@ use std::time::Duration;
 use emberd_proto::socket::PoolStatus;
 use emberd_proto::{Event, Failure};
 use futures_util::stream::BoxStream;
+use parking_lot::RwLock;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
@@ -42,7 +43,8 @@ use crate::config::Settings;
 use crate::runtime;
 
 pub struct Service {
-    settings: Settings,
+    /// A reload replaces them whole. A request keeps those that it began with.
+    settings: RwLock<Arc<Settings>>,
     pools: Pools,
     keys: Keys,
     admission: Admission,
@@ -84,7 +86,7 @@ impl Service {
             keys: Keys::new(&settings),
             admission: Admission::new(&settings),
             readiness: Readiness::default(),
-            settings,
+            settings: Arc::new(settings).into(),
             pools,
             seats,
             sessions: Sessions::default(),
@@ -98,8 +100,8 @@ impl Service {
         Ok(service)
     }
 
-    pub fn settings(&self) -> &Settings {
-        &self.settings
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.read().clone()
     }
 
     pub fn has_keys(&self) -> bool {

@@ -34,11 +34,12 @@ impl Service {
         exchange: Exchange,
     ) -> Result<Outcome, Failure> {
         let _work = self.activity.begin()?;
-        let profile = job::profile(&self.settings, caller.profile(request.profile.as_deref())?)?;
+        let settings = self.settings();
+        let profile = job::profile(&settings, caller.profile(request.profile.as_deref())?)?;
         let uncapped_output = request.uncapped_output;
         let needs = Needs::of(&request)?;
         let wishes = Wishes { format: request.format, lint: request.lint };
-        let mut job = job::job(&self.settings, profile, request)?;
+        let mut job = job::job(&settings, profile, request)?;
         let file_bytes = job.files.iter().map(|file| file.size).reduce(u64::saturating_add);
 
         let queued = Instant::now();

@@ -67,10 +67,10 @@ impl Service {
     /// Checks the cell first, so that a wrong one makes no session. Also says whether it is new.
     fn session_for(&self, caller: &Caller, cell: &Cell) -> Result<(Arc<Session>, bool), Failure> {
         job::check_code(cell.code.as_bytes())?;
-        let limits = self.settings.limits;
+        let limits = self.settings().limits;
         let timeout = cell.timeout.unwrap_or(limits.timeout);
         let budget = Budget { timeout, cpu_timeout: None, memory_bytes: limits.memory_bytes };
-        job::check_budget(&self.settings, &budget)?;
+        job::check_budget(&self.settings(), &budget)?;
         let create = cell.create.clone().map(|it| self.checked(caller, it)).transpose()?;
 
         let (owner, wanted) =

@@ -95,10 +95,10 @@ impl Service {
     }
 
     fn check_options(&self, options: &SessionOptions) -> Result<(), Failure> {
-        let limits = job::profile(&self.settings, options.profile.as_deref())?.limits;
+        let limits = job::profile(&self.settings(), options.profile.as_deref())?.limits;
         let memory_bytes = options.memory_bytes.unwrap_or(limits.memory_bytes);
         let budget = Budget { timeout: limits.timeout, cpu_timeout: None, memory_bytes };
-        job::check_budget(&self.settings, &budget)?;
+        job::check_budget(&self.settings(), &budget)?;
         match options.idle_timeout {
             Some(idle) if idle.is_zero() => {
                 Err(Failure::invalid("the idle timeout must be above 0"))
@@ -136,7 +136,7 @@ impl Service {
         events: &mpsc::Sender<Event>,
     ) -> Result<Tenancy, Failure> {
         let options = &session.options;
-        let profile = self.session_profile(options.profile.as_deref(), events).await?;
+        let profile = &self.session_profile(options.profile.as_deref(), events).await?;
         let pool = self.pools.get(profile, events).await?;
         let seat = match session.id {
             Some(_) => self.seats.for_session().await?,
@@ -146,7 +146,7 @@ impl Service {
         container.attach(pool.lifecycle().base().as_ref()).await?;
         let memory_bytes = options.memory_bytes.unwrap_or(profile.limits.memory_bytes);
         container.allow_memory(memory_bytes).await?;
-        let idle_timeout = options.idle_timeout.unwrap_or(self.settings.idle_timeout);
+        let idle_timeout = options.idle_timeout.unwrap_or(self.settings().idle_timeout);
         Ok(Tenancy::new(container, seat, profile.clone(), memory_bytes, idle_timeout))
     }
 
@@ -160,8 +160,8 @@ impl Service {
                 .map_or_else(|| self.status().python_version, |own| own.version.clone()),
             packages: profile.packages.brief(),
             timeout: profile.limits.timeout,
-            max_timeout: self.settings.max_timeout,
-            idle_timeout: self.settings.idle_timeout,
+            max_timeout: self.settings().max_timeout,
+            idle_timeout: self.settings().idle_timeout,
             memory_bytes: profile.limits.memory_bytes,
             disk_bytes: profile.limits.disk_bytes,
             network: profile.grants.network.rules().iter().map(ToString::to_string).collect(),

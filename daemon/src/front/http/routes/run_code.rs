@@ -106,7 +106,7 @@ async fn run_code(
     Asker { service, caller }: Asker,
     JsonBody(request): JsonBody<RunCodeRequest>,
 ) -> Result<Json<RunCodeResponse>> {
-    let (script, wanted) = request.into_script(service.settings())?;
+    let (script, wanted) = request.into_script(&service.settings())?;
     let failure = match service.start_run(caller, script).collect().await {
         Ok((outcome, _)) if outcome.status == Status::Cancelled => {
             Failure::unavailable("the daemon stopped before the program ended")
