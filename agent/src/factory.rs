@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use emberd_proto::link::Setup;
+use emberd_proto::link::{CHECKPOINT_PROCESSES, Setup};
 use emberd_proto::units::MIB;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{self, Pid, Resource, Rlimit};
@@ -64,7 +64,7 @@ impl Factory {
     /// Gives a session whose interpreter has died a new one, beside the same files.
     pub(crate) async fn revive(&self, sandbox: &Sandbox) -> Result<Attendant> {
         // No process of the user's may see the new runner before it is confined.
-        sandbox.await_empty().await?;
+        sandbox.await_only(0).await?;
         let template = if sandbox.init.is_some() {
             self.template.clone()
         } else {
@@ -111,7 +111,7 @@ impl Factory {
         let rules = ruleset.as_ref().map(AsFd::as_fd);
         let pid = template.start_runner(streams, rules, namespaces).await?;
         drop(theirs);
-        let runner = Runner::watch(template.clone(), pid);
+        let runner = Runner::watch(pid, template.clone().wait(pid));
         self.restrict(pid).context("cannot set a sandbox's resource limits")?;
 
         let mut control = Control::new(control)?;
@@ -127,6 +127,7 @@ impl Factory {
             control,
             meter: Meter::new(root.as_fd(), pid, &status, cgroup, &self.setup)?,
             is_lost: false,
+            last_changes: Vec::new(),
         };
         Ok((runner, attendant))
     }
@@ -156,9 +157,9 @@ impl Factory {
         limit(Resource::Nice, 0, 0)?;
         limit(Resource::Rtprio, 0, 0)?;
         if self.cgroup.is_none() && self.setup.nested {
-            // The kernel counts these within our own user namespace.
+            // The kernel counts these within our own user namespace. Checkpoints raise the limit.
             let processes = self.setup.limits.all_processes(true).into();
-            limit(Resource::Nproc, processes, processes)?;
+            limit(Resource::Nproc, processes, processes + u64::from(CHECKPOINT_PROCESSES))?;
         }
         // When the container runs out of memory, the kernel should pick the user's code.
         Ok(fs::write(format!("/proc/{}/oom_score_adj", runner.as_raw_pid()), "1000")?)

@@ -2,8 +2,8 @@
 //!
 //! Python cannot take this place, because PID 1 ignores the signals that it sends itself.
 
-use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::fs::{self, File};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -13,7 +13,9 @@ use rustix::process::{self, Pid, PidfdFlags, Signal};
 use rustix::thread::{CapabilitySet, UnshareFlags};
 use tokio::io::unix::AsyncFd;
 
+use crate::duties::{self, Duty};
 use crate::message::{self, Packets};
+use crate::meter::field;
 use crate::mounts::{self, INERT};
 use crate::{privileges, proxy, sys};
 
@@ -60,7 +62,7 @@ impl Plan {
 /// The life of an init, which starts in new [`NAMESPACES`].
 pub(crate) fn main(agent: BorrowedFd, plan: &Plan) {
     match build(plan).and_then(|()| announce(agent, plan)) {
-        Ok(()) => obey(agent),
+        Ok(()) => drop(duties::serve(agent)),
         Err(error) => message::send_failure(agent, &error),
     }
 }
@@ -88,24 +90,6 @@ fn announce(agent: BorrowedFd, plan: &Plan) -> Result<()> {
     handles.extend(plan.has_proxy.then(proxy::listen).transpose()?);
     let handles: Vec<_> = handles.iter().map(AsFd::as_fd).collect();
     Ok(message::send(agent, &[b"ready"], &handles)?)
-}
-
-/// Serves the agent until it hangs up. Orphans are reaped by the kernel meanwhile.
-fn obey(agent: BorrowedFd) {
-    while let Ok(order) = message::receive(agent) {
-        let signal = match order.message.fields()[..] {
-            [b"signal", number] => message::number(number).ok().and_then(Signal::from_named_raw),
-            _ => None,
-        };
-        let Some(signal) = signal else { return };
-        signal_everyone(signal);
-    }
-}
-
-/// Signals every process in this PID namespace but the caller, which is its PID 1.
-pub(crate) fn signal_everyone(signal: Signal) {
-    // `kill(-1, ...)`. It fails only where there is nobody to signal.
-    let _ = process::kill_process_group(Pid::INIT, signal);
 }
 
 /// The agent's handle on an init.
@@ -140,10 +124,27 @@ impl Init {
         self.namespaces[1].as_fd()
     }
 
-    /// Signals every other process in the sandbox.
-    pub(crate) fn signal_everyone(&self, signal: Signal) {
-        // An init that is gone has no processes left to signal.
-        let _ = self.socket.send(&[b"signal", signal.as_raw().to_string().as_bytes()], &[]);
+    pub(crate) fn command(&self, duty: Duty) {
+        duty.send(&self.socket);
+    }
+
+    /// The id here of the init's child `orphan`, and a future for its wait status.
+    pub(crate) async fn adopt(
+        &self,
+        orphan: Pid,
+    ) -> Result<(Pid, impl Future<Output = Result<i32>> + use<>)> {
+        let (ours, theirs) = message::packet_pair()?;
+        self.socket.send(&[b"adopt", orphan.to_string().as_bytes()], &[theirs.as_fd()])?;
+        drop(theirs);
+        let socket = Packets::new(ours)?;
+        let handle = socket.receive().await?.descriptors.pop().context("no such orphan")?;
+        let details = fs::read_to_string(format!("/proc/self/fdinfo/{}", handle.as_raw_fd()))?;
+        let pid = field(&details, "Pid:").and_then(|pid| Pid::from_raw(pid.try_into().ok()?));
+        let status = async move {
+            let report = socket.receive().await?.message;
+            message::number(report.expect(b"exited")?.first().context("the report is empty")?)
+        };
+        Ok((pid.context("the orphan has ended")?, status))
     }
 
     pub(crate) fn kill(&self) {

@@ -19,7 +19,9 @@
 //! [`container::nest`], [`init`], and `confine.py` in the runner.
 
 mod builder;
+mod checkpoint;
 mod container;
+mod duties;
 mod factory;
 mod files;
 mod init;

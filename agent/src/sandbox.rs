@@ -1,28 +1,30 @@
 //! A sandbox, as the agent holds it: its processes, files and streams.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{self, Arc, MutexGuard, PoisonError};
+use std::sync::{self, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use emberd_proto::link::ContainerLimits;
+use emberd_proto::link::{CHECKPOINT_PROCESSES, ContainerLimits};
 use emberd_proto::{Exit, Failure, FailureKind, Limit, LimitHit};
 use rustix::fs::{Dir, Mode, OFlags, openat};
-use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, Notify, watch};
 
-use crate::files::{Snapshot, Workdir};
-use crate::init::{self, Init};
+use crate::checkpoint::Checkpoints;
+use crate::duties::Duty;
+use crate::files::{Listing, Snapshot, Workdir};
+use crate::init::Init;
 use crate::message::{self, Message, MessageReader};
 use crate::meter::Meter;
 use crate::proxy::Relay;
-use crate::template::Template;
+use crate::template;
 
 pub(crate) struct Sandbox {
     /// Absent where the container is the sandbox.
@@ -34,6 +36,7 @@ pub(crate) struct Sandbox {
     pub(crate) workdir: Workdir,
     /// A session's files as they were last reported.
     known_files: sync::Mutex<Snapshot>,
+    pub(crate) checkpoints: Checkpoints,
     pub(crate) cancel: Notify,
     is_stopped: AtomicBool,
     is_paused: AtomicBool,
@@ -58,6 +61,8 @@ pub(crate) struct Attendant {
     pub(crate) meter: Meter,
     /// Whether the user has been told that this runner is dead.
     pub(crate) is_lost: bool,
+    /// The files that the last cell made or changed.
+    pub(crate) last_changes: Listing,
 }
 
 /// The agent's end of a runner's control socket.
@@ -71,9 +76,16 @@ pub(crate) fn lock<T>(mutex: &sync::Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Runner {
-    pub(crate) fn watch(template: Arc<Template>, pid: Pid) -> Self {
+    pub(crate) fn watch(
+        pid: Pid,
+        status: impl Future<Output = Result<i32>> + Send + 'static,
+    ) -> Self {
+        let decode = |status: i32| {
+            let [low, high, ..] = status.to_le_bytes();
+            if libc::WIFEXITED(status) { Exit::Code(high) } else { Exit::Signal(low & 0x7f) }
+        };
         let (publish, exit) = watch::channel(None);
-        tokio::spawn(async move { publish.send(template.wait(pid).await.ok()) });
+        tokio::spawn(async move { publish.send(status.await.ok().map(decode)) });
         Self { pid, exit }
     }
 
@@ -92,11 +104,13 @@ impl Sandbox {
         relay: Option<Relay>,
         limits: ContainerLimits,
     ) -> Result<Self> {
+        let proc = openat(root, "proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         Ok(Self {
             init,
             runner: runner.into(),
             _relay: relay,
-            proc: openat(root, "proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?,
+            checkpoints: Checkpoints::new(proc.try_clone()?),
+            proc,
             limits,
             workdir: Workdir::open(root)?,
             known_files: sync::Mutex::default(),
@@ -126,6 +140,13 @@ impl Sandbox {
         self.is_watched.swap(true, Relaxed)
     }
 
+    /// Gives the runner the few processes between its soft limit and its hard one.
+    pub(crate) fn raise_process_limit(&self) -> Result<()> {
+        let most = Some((self.limits.all_processes(true) + CHECKPOINT_PROCESSES).into());
+        let limit = Rlimit { current: most, maximum: most };
+        Ok(process::prlimit(Some(lock(&self.runner).pid), Resource::Nproc, limit).map(drop)?)
+    }
+
     pub(crate) fn has_exited(&self) -> bool {
         lock(&self.runner).live_pid().is_none()
     }
@@ -149,11 +170,21 @@ impl Sandbox {
         let _ = leader.map(|group| process::kill_process_group(group, Signal::INT));
     }
 
-    fn signal_everyone(&self, signal: Signal) {
-        match &self.init {
-            Some(init) => init.signal_everyone(signal),
-            None => init::signal_everyone(signal),
-        }
+    pub(crate) fn command(&self, duty: Duty) {
+        self.init.as_ref().map_or_else(|| duty.perform(), |init| init.command(duty));
+    }
+
+    /// Makes `orphan` the runner, and returns its id here.
+    pub(crate) async fn adopt(&self, orphan: Pid) -> Result<Pid> {
+        let runner = if let Some(init) = &self.init {
+            init.adopt(orphan).await.map(|(pid, status)| Runner::watch(pid, status))?
+        } else {
+            process::test_kill_process(orphan)?;
+            Runner::watch(orphan, template::reap_until(orphan))
+        };
+        let pid = runner.pid;
+        self.replace_runner(runner);
+        Ok(pid)
     }
 
     /// Stops or continues every process, unless the sandbox is paused. Stopping is repeated, since
@@ -161,7 +192,7 @@ impl Sandbox {
     pub(crate) fn set_stopped(&self, stopped: bool) {
         let stopped = stopped || self.is_paused();
         if self.is_stopped.swap(stopped, Relaxed) || stopped {
-            self.signal_everyone(if stopped { Signal::STOP } else { Signal::CONT });
+            self.command(Duty::SignalEveryone(if stopped { Signal::STOP } else { Signal::CONT }));
         }
     }
 
@@ -175,23 +206,24 @@ impl Sandbox {
         self.is_paused.load(Relaxed)
     }
 
-    /// Kills the user's processes, and keeps the namespaces and files.
+    /// Kills the user's processes but a checkpoint's, and keeps the namespaces and files.
     pub(crate) fn kill_processes(&self) {
-        self.signal_everyone(Signal::KILL);
+        let everyone = Duty::SignalEveryone(Signal::KILL);
+        self.command(self.checkpoints.copy().map_or(everyone, Duty::KillEveryoneBut));
     }
 
-    /// Waits until none of the user's processes is left, after [`Self::kill_processes`].
-    pub(crate) async fn await_empty(&self) -> Result<()> {
+    /// Waits until only `spared` of the user's processes are left, after [`Self::kill_processes`].
+    pub(crate) async fn await_only(&self, spared: usize) -> Result<()> {
         self.exited().await?;
-        for _ in 0..1000 {
+        for _ in 0..2000 {
             while self.init.is_none() && matches!(process::wait(WaitOptions::NOHANG), Ok(Some(_))) {
             }
             let entries = Dir::read_from(&self.proc)?.map_while(Result::ok);
-            if entries.filter(|entry| entry.file_name().to_bytes()[0].is_ascii_digit()).count() == 1
-            {
+            let found = entries.filter(|entry| entry.file_name().to_bytes()[0].is_ascii_digit());
+            if found.count() <= 1 + spared {
                 return Ok(());
             }
-            tokio::time::sleep(Duration::from_millis(2)).await;
+            tokio::time::sleep(Duration::from_millis(1)).await;
         }
         bail!("a killed process does not end")
     }
@@ -221,6 +253,17 @@ impl Sandbox {
             _ => (FailureKind::Invalid, error.to_string()),
         };
         Failure::new(kind, format!("cannot {verb} {path:?}: {why}"))
+    }
+}
+
+impl Attendant {
+    /// Discards what a dead runner has left, which may be half of a message.
+    pub(crate) fn drop_unread(&mut self) {
+        self.control.reader = MessageReader::default();
+        for stream in [self.stdout.as_fd(), self.stderr.as_fd(), self.control.socket.as_fd()] {
+            let waiting = rustix::io::ioctl_fionread(stream).unwrap_or(0);
+            let _ = rustix::io::read(stream, &mut vec![0; waiting.try_into().unwrap_or(0)][..]);
+        }
     }
 }
 

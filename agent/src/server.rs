@@ -76,9 +76,10 @@ impl Server {
                 return Ok(Some(FromAgent::Spare(self.prepare(replacing).await?)));
             }
             ToAgent::Run(id, job) => run::run(&self.sandbox(id)?, job, replies, input).await?,
-            ToAgent::Cell { sandbox, code, budget } => {
-                session::cell(factory, &self.sandbox(sandbox)?, &code, budget, replies).await?
+            ToAgent::Cell(id, job) => {
+                session::cell(factory, &self.sandbox(id)?, job, replies).await?
             }
+            ToAgent::Undo(id) => session::undo(&*self.sandbox(id)?, replies).await?,
             ToAgent::Files(id, operation) => {
                 transfer::perform(factory, &*self.sandbox(id)?, operation, replies, input).await?
             }

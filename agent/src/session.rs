@@ -1,12 +1,16 @@
 //! Cells: code that runs in an interpreter which is kept.
 
+use std::fmt::Write;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::Result;
-use emberd_proto::link::{Budget, Report};
-use emberd_proto::{ErrorInfo, Limit, Outcome, Status};
+use emberd_proto::link::{Budget, CellJob, Report};
+use emberd_proto::session::State;
+use emberd_proto::{ErrorInfo, Failure, FailureKind, Limit, Outcome, Status};
+use tokio::time::timeout;
 
+use crate::checkpoint::{self, Point};
 use crate::factory::Factory;
 use crate::sandbox::{Attendant, Sandbox};
 use crate::server::Replies;
@@ -19,44 +23,96 @@ const PAUSED_INTERVAL: Duration = Duration::from_millis(500);
 pub(crate) async fn cell(
     factory: &Factory,
     sandbox: &Arc<Sandbox>,
-    code: &str,
-    budget: Budget,
+    CellJob { code, budget, checkpoint }: CellJob,
     replies: &Replies,
 ) -> Result<Report> {
     sandbox.forget_cancel();
     let mut attendant = sandbox.attendant.lock().await;
     if attendant.is_lost {
         *attendant = factory.revive(sandbox).await?;
-    } else if sandbox.has_exited() {
-        return Ok(lost_meanwhile(sandbox, &mut attendant));
     }
     // A cell has no stdin.
-    if attendant.stdin.take().is_some() && !factory.setup.has_cgroup && !sandbox.mark_watched() {
-        tokio::spawn(watch_between_cells(Arc::downgrade(sandbox), budget));
+    let is_blank = attendant.stdin.take().is_some();
+    if is_blank && !factory.setup.has_cgroup {
+        start_watchdog(sandbox, budget, checkpoint)?;
     }
-    attendant.meter.start_again()?;
-    let order = (Kind::Cell, &[b"cell", code.as_bytes()][..]);
-    let mut report =
-        supervisor::attend(sandbox, &mut attendant, order, budget, replies, async {}).await?;
-    attendant.is_lost = !report.kept;
-    if !report.kept && report.outcome.error.is_none() {
-        let message = "the cell ended the interpreter";
-        report.outcome.error = Some(ErrorInfo::new("InterpreterEnded", message));
+    if checkpoint {
+        checkpoint::advance(sandbox, is_blank);
+    }
+    let mut report = if sandbox.has_exited() {
+        died_meanwhile(sandbox, &mut attendant).await
+    } else {
+        attendant.meter.start_again()?;
+        let wants_copy: &[u8] = if checkpoint { b"checkpoint" } else { b"" };
+        let order = (Kind::Cell, &[b"cell", code.as_bytes(), wants_copy][..]);
+        supervisor::attend(sandbox, &mut attendant, order, budget, replies, async {}).await?
+    };
+    if report.state == State::Lost {
+        let ended = || ErrorInfo::new("InterpreterEnded", "the cell ended the interpreter");
+        let error = report.outcome.error.get_or_insert_with(ended);
+        match checkpoint::roll_back(sandbox, &mut attendant).await {
+            Ok(()) => report.state = State::RolledBack,
+            Err(why) if checkpoint => write!(error.message, "; there is no checkpoint: {why}")?,
+            Err(_) => {}
+        }
     }
 
-    drop(attendant);
     let changed = sandbox.workdir.advance(&mut sandbox.known_files());
+    if checkpoint {
+        attendant.last_changes.clone_from(&changed);
+    }
+    drop(attendant);
+    report.outcome.limits_hit.extend(sandbox.workdir.send(changed, None, replies).await?);
+    Ok(report)
+}
+
+/// Goes back to before the last cell, and lists the files that it changed, which stay as they are.
+pub(crate) async fn undo(sandbox: &Sandbox, replies: &Replies) -> Result<Report> {
+    let mut attendant = sandbox.attendant.lock().await;
+    let refuse = |message: String| Err(Failure::new(FailureKind::Conflict, message).into());
+    let mut report = Report { state: State::RolledBack, ..Outcome::new(Status::Ok).into() };
+    match sandbox.checkpoints.point() {
+        Point::None | Point::Awaited => {
+            return refuse("there is no cell to undo: only the last can be, and once".into());
+        }
+        Point::Absent(why) => return refuse(format!("the last cell has no checkpoint: {why}")),
+        Point::Reached => {}
+        Point::Blank | Point::Copy(_) => {
+            sandbox.kill_processes();
+            if let Err(why) = checkpoint::roll_back(sandbox, &mut attendant).await {
+                let error = ErrorInfo::new("Killed", format!("there is no checkpoint: {why}"));
+                report = Outcome { error: Some(error), ..Outcome::new(Status::Killed) }.into();
+            }
+        }
+    }
+    sandbox.checkpoints.set(Point::None);
+    let changed = std::mem::take(&mut attendant.last_changes);
+    drop(attendant);
     report.outcome.limits_hit.extend(sandbox.workdir.send(changed, None, replies).await?);
     Ok(report)
 }
 
 /// Running the cell without its variables would mislead, so it is not run.
-fn lost_meanwhile(sandbox: &Sandbox, attendant: &mut Attendant) -> Report {
+async fn died_meanwhile(sandbox: &Sandbox, attendant: &mut Attendant) -> Report {
+    if let Ok(Ok(Some(message))) = timeout(Duration::ZERO, attendant.control.next()).await
+        && let [b"checkpoint", word] = message.fields()[..]
+    {
+        sandbox.checkpoints.hear(word);
+    }
     sandbox.kill_processes();
-    attendant.is_lost = true;
     let message = "the interpreter died after the last cell, so this one was not run";
     let error = Some(ErrorInfo::new("Killed", message));
     Outcome { error, ..Outcome::new(Status::Killed) }.into()
+}
+
+fn start_watchdog(sandbox: &Arc<Sandbox>, budget: Budget, checkpoint: bool) -> Result<()> {
+    if checkpoint {
+        sandbox.raise_process_limit()?;
+    }
+    if !sandbox.mark_watched() {
+        tokio::spawn(watch_between_cells(Arc::downgrade(sandbox), budget));
+    }
+    Ok(())
 }
 
 /// Without a cgroup, nothing else limits what a session's threads and children do between cells.

@@ -6,10 +6,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use emberd_proto::link::{Budget, FromAgent, MAX_IMAGE_BYTES, Report, image_cost};
+use emberd_proto::session::State;
 use emberd_proto::{ErrorInfo, Event, Exit, Image, Limit, LimitHit, Outcome, Status};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 
+use crate::checkpoint::Point;
 use crate::message::{self, Message};
 use crate::meter::{Meter, SHORTEST_INTERVAL};
 use crate::output;
@@ -23,6 +25,8 @@ const REPRIEVE: Duration = Duration::from_millis(1);
 /// How long a cell has to give way after each interrupt, before it is killed. The first can come
 /// too early, or be caught.
 const PATIENCE: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(1)];
+/// The longest that a cell may wait for its checkpoint without being charged for it.
+const COPYING_TIME: Duration = Duration::from_secs(1);
 
 /// The runner cuts its text well below these, which keep a report within one frame.
 const MAX_VALUE: usize = 4 << 20;
@@ -117,7 +121,7 @@ impl Supervisor<'_> {
         self.await_ending(deadline, self.budget).await
     }
 
-    async fn await_ending(&mut self, deadline: Instant, budget: Budget) -> Result<Ending> {
+    async fn await_ending(&mut self, mut deadline: Instant, budget: Budget) -> Result<Ending> {
         let mut next_sample = Instant::now() + SHORTEST_INTERVAL;
         let mut is_listening = true;
         loop {
@@ -136,6 +140,10 @@ impl Supervisor<'_> {
                 }
                 message = self.control.next(), if is_listening => match message {
                     Ok(Some(message)) => {
+                        if self.hears_of_checkpoint(&message) {
+                            deadline += self.meter.elapsed().min(COPYING_TIME);
+                            continue;
+                        }
                         if let Some(ending) = self.hear(&message).unwrap_or(Some(Ending::Garbled)) {
                             return Ok(ending);
                         }
@@ -149,6 +157,10 @@ impl Supervisor<'_> {
                 exit = self.sandbox.exited() => return Ok(Ending::Exited(exit?)),
             }
         }
+    }
+
+    fn hears_of_checkpoint(&self, message: &Message) -> bool {
+        matches!(message.fields()[..], [b"checkpoint", word] if self.sandbox.checkpoints.hear(word))
     }
 
     fn hear(&mut self, message: &Message) -> Result<Option<Ending>> {
@@ -170,7 +182,7 @@ impl Supervisor<'_> {
                     .collect();
                 self.heard.exception = Some(exception);
                 // What caused it is still there to be seen.
-                self.meter.sample(&self.budget)?;
+                self.meter.sample(&self.budget, &self.sandbox.checkpoints)?;
                 self.meter.note_errno(message::number(errno)?);
             }
             [b"image", format @ (b"png" | b"jpeg" | b"svg"), data] => {
@@ -180,6 +192,7 @@ impl Supervisor<'_> {
                     self.heard.outbox.send(FromAgent::Event(Event::Image(image)))?;
                 }
             }
+            [b"restart"] => self.sandbox.checkpoints.set(Point::Absent("it was restarted")),
             _ => bail!("the message is unknown"),
         }
         Ok(None)
@@ -205,7 +218,7 @@ impl Supervisor<'_> {
         let is_waiting = matches!(ending, Ok(Ending::Reported(_)))
             || (is_cut_short && kind == Kind::Cell && self.interrupt().await);
         let wall = self.meter.elapsed();
-        let overrun = self.meter.sample(&self.budget);
+        let overrun = self.meter.sample(&self.budget, &self.sandbox.checkpoints);
         let (usage, limits_hit) = self.meter.finish(wall);
         let fits = matches!(overrun, Ok(None | Some(Limit::CpuTime)));
         let kept = kind == Kind::Cell && is_waiting && fits;
@@ -222,7 +235,11 @@ impl Supervisor<'_> {
         if self.heard.image_bytes > MAX_IMAGE_BYTES {
             outcome.limits_hit.push(LimitHit { limit: Limit::Images, value: MAX_IMAGE_BYTES });
         }
-        Ok(Report { outcome, value: self.heard.value, kept })
+        Ok(Report {
+            outcome,
+            value: self.heard.value,
+            state: if kept { State::Kept } else { State::Lost },
+        })
     }
 
     async fn end_processes(&self, kind: Kind, is_waiting: bool, is_cut_short: bool) {
@@ -252,7 +269,7 @@ pub(crate) fn patrol(
     meter: &mut Meter,
     budget: &Budget,
 ) -> Result<Option<Limit>> {
-    let overrun = meter.sample(budget)?;
+    let overrun = meter.sample(budget, &sandbox.checkpoints)?;
     sandbox.set_stopped(meter.is_over_share());
     Ok(overrun)
 }

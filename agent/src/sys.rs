@@ -6,7 +6,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use libc::{c_int, c_long};
@@ -50,6 +50,20 @@ pub(crate) fn forget_inheritance() {
 pub(crate) fn reap_children_automatically() {
     // SAFETY: ignoring a signal runs none of our code.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+}
+
+/// Leaves reaping to this process, and returns a descriptor that is readable when a child has ended.
+pub(crate) fn watch_children() -> io::Result<OwnedFd> {
+    let mut signals = MaybeUninit::uninit();
+    // SAFETY: `sigemptyset` initialises the set, and nothing else owns the new descriptor.
+    unsafe {
+        libc::sigemptyset(signals.as_mut_ptr());
+        libc::sigaddset(signals.as_mut_ptr(), libc::SIGCHLD);
+        libc::sigprocmask(libc::SIG_BLOCK, signals.as_ptr(), std::ptr::null_mut());
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        let descriptor = libc::signalfd(-1, signals.as_ptr(), libc::SFD_CLOEXEC);
+        check(descriptor).map(|_| OwnedFd::from_raw_fd(descriptor))
+    }
 }
 
 pub(crate) fn unshare(namespaces: UnshareFlags) -> io::Result<()> {

@@ -4,9 +4,9 @@ use std::io::{PipeReader, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use emberd_proto::Exit;
 use emberd_proto::link::{Setup, paths};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{self, Pid, PidfdFlags, WaitOptions};
@@ -112,17 +112,14 @@ impl Template {
         Pid::from_raw(pid).context("the template named no runner")
     }
 
-    /// Waits for `runner` to end.
-    pub(crate) async fn wait(&self, runner: Pid) -> Result<Exit> {
-        let status = if runner == self.pid {
-            reap_until(runner).await?
-        } else {
-            let process = sys::watch_readable(process::pidfd_open(runner, PidfdFlags::empty())?)?;
-            drop(process.readable().await?);
-            self.ask(&[b"reap", runner.as_raw_pid().to_string().as_bytes()], &[]).await?
-        };
-        let [low, high, ..] = status.to_le_bytes();
-        Ok(if libc::WIFEXITED(status) { Exit::Code(high) } else { Exit::Signal(low & 0x7f) })
+    /// Waits for `runner` to end, and returns its wait status.
+    pub(crate) async fn wait(self: Arc<Self>, runner: Pid) -> Result<i32> {
+        if runner == self.pid {
+            return reap_until(runner).await;
+        }
+        let process = sys::watch_readable(process::pidfd_open(runner, PidfdFlags::empty())?)?;
+        drop(process.readable().await?);
+        self.ask(&[b"reap", runner.to_string().as_bytes()], &[]).await
     }
 
     async fn ask(&self, question: &[&[u8]], descriptors: &[BorrowedFd<'_>]) -> Result<i32> {

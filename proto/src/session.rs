@@ -64,6 +64,11 @@ pub enum SessionRequest {
     Describe {
         profile: Option<String>,
     },
+    /// Puts the variables back to before the last cell. Answered by a `File` event for each file
+    /// that the cell changed, then by [`SessionReply::Cell`]. With no checkpoint it is a `Conflict`.
+    Undo {
+        id: String,
+    },
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]
@@ -74,6 +79,8 @@ pub struct SessionOptions {
     pub memory_bytes: Option<u64>,
     /// The session ends when the connection that holds this tether closes.
     pub tether: Option<u64>,
+    /// Whether a copy of the interpreter is kept from before each cell, to roll back to.
+    pub checkpoint: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Encode, Decode)]

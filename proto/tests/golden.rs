@@ -235,15 +235,16 @@ fn session_requests() {
         idle_timeout: second,
         memory_bytes: Some(2),
         tether: Some(3),
+        checkpoint: true,
     };
     let create = Some(SessionOptions::default());
     let cell = Cell { session: Some(id()), create, code: "f".into(), timeout: second };
     let requests = [
         (
             Create { id: None, options },
-            format!("00 01{S} 01{SECOND} 010200000000000000 010300000000000000"),
+            format!("00 01{S} 01{SECOND} 010200000000000000 010300000000000000 01"),
         ),
-        (Execute(cell), format!("01{S} 0100000000 {F} 01{SECOND}")),
+        (Execute(cell), format!("01{S} 010000000000 {F} 01{SECOND}")),
         (List { include_ended: true }, "01".into()),
         (Get { id: id() }, S.into()),
         (Remove { id: id(), force: true }, format!("{S} 01")),
@@ -260,6 +261,7 @@ fn session_requests() {
         (ListFiles { id: id(), folder: Some(path()) }, format!("{S} 01{F}")),
         (DeleteFile { id: id(), path: path() }, format!("{S} {F}")),
         (Describe { profile: None }, "00".into()),
+        (Undo { id: id() }, S.into()),
     ];
     for (tag, (request, body)) in requests.into_iter().enumerate() {
         pin(&ClientFrame::Session(request), &format!("06000000 {tag:02x}000000 {body}"));

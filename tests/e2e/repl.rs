@@ -28,6 +28,9 @@ fn a_piped_script_runs_statement_by_statement(rig: &Rig) {
     let mistaken = pipe("kept = 4\nundefined\nkept\nexit()\n'past the exit'\n");
     assert!(mistaken.failed(1).contains("NameError: name 'undefined'"), "{mistaken}");
     assert_eq!(mistaken.stdout, "4\n");
+    let crashed = pipe("x = 1\nx = 2\n%undo\nimport os; os.abort()\nx\n");
+    assert!(crashed.failed(1).contains("as before that cell"), "{crashed}");
+    assert_eq!(crashed.stdout, "1\n");
 }
 
 fn figures_are_saved_beside_older_ones(rig: &Rig) {

@@ -1,6 +1,7 @@
 //! Sessions: cells that behave as a notebook's, their files, and their life cycle.
 
 mod cells;
+mod checkpoints;
 mod files;
 mod life;
 

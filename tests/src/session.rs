@@ -114,6 +114,10 @@ impl Session {
         self.ask(|id| execute(id, code, timeout), b"").map(RanCell::new)
     }
 
+    pub fn undo(&self) -> Result<RanCell, Failure> {
+        self.ask(|id| SessionRequest::Undo { id }, b"").map(RanCell::new)
+    }
+
     /// The value of a cell that must succeed.
     #[track_caller]
     pub fn eval(&self, code: &str) -> String {

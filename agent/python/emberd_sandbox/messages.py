@@ -54,6 +54,19 @@ class Control:
             return None
         return self._getpid(), status.st_dev, status.st_ino
 
+    def take_over(self) -> None:
+        """Lets this fork of the runner speak for it."""
+        self._identity = self._identify()
+
+    def drop_unread(self) -> None:
+        """Discards an order that a dead runner has left."""
+        os.set_blocking(CONTROL, False)
+        try:
+            while self._read(CONTROL, 1 << 18):
+                pass
+        except BlockingIOError:
+            os.set_blocking(CONTROL, True)
+
     def receive(self) -> list[bytes]:
         """The next message. The agent sends none before the last is answered."""
         message = bytearray()

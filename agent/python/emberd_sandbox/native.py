@@ -15,6 +15,7 @@ _LANDLOCK_RESTRICT_SELF = 446
 _libc = ctypes.PyDLL(None, use_errno=True)
 _setns, _capset, _prctl = _libc.setns, _libc.capset, _libc.prctl
 _syscall, _fflush, _py_exit = _libc.syscall, _libc.fflush, _libc.Py_Exit
+_fork = _libc.fork
 _CAPABILITY_HEADER = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
 _NO_CAPABILITIES = (ctypes.c_uint32 * 6)()
 
@@ -43,6 +44,13 @@ def enforce_landlock(ruleset: int) -> None:
 def enforce_seccomp(program: SeccompProgram) -> None:
     result = _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.byref(program))
     _check(result, "install the seccomp filter")
+
+
+def fork_quietly() -> int:
+    """Forks a process that has one thread, without Python's hooks: one reseeds `random`."""
+    pid: int = _fork()
+    _check(min(pid, 0), "fork")
+    return pid
 
 
 def flush_c_streams() -> None:

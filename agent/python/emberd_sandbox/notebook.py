@@ -7,8 +7,8 @@ import builtins
 import os
 import sys
 
-from . import cells, ending, figures, native, stdio
-from .messages import Control, text
+from . import cells, checkpoint, ending, figures, native, stdio
+from .messages import CONTROL, Control, text
 from .packages import Packages
 
 TYPE_CHECKING = False
@@ -49,11 +49,12 @@ class Notebook:
         self._sources: dict[str, Any] = __import__("linecache").cache
         self._count = 0
         self._loop: Any = None
+        self._own_descriptors = {0, 1, 2, CONTROL}
         self._on_interrupt = _signal.signal(_signal.SIGINT, _ignore_interrupt)
         for name in ("__file__", "__cached__"):
             self._namespace.pop(name, None)
         self._namespace["__loader__"] = None
-        vars(builtins).update({"display": display, cells.MAGIC: cells.run_magic})
+        vars(builtins).update({"display": display, cells.MAGIC: self._run_magic})
         sys.argv[:] = [""]
 
     def serve(self, order: list[bytes]) -> NoReturn:
@@ -62,7 +63,16 @@ class Notebook:
             # A child that the cell forked ends here, and so does a runner that cannot be heard.
             if not self._control.send(b"exit", *answer):
                 os._exit(int(answer[0]))
+            if order[2]:
+                checkpoint.take(self._control, self._own_descriptors)
             order = self._control.receive()
+
+    def _run_magic(self, line: str) -> None:
+        if line == "%restart":
+            ending.flush_stdio()
+            self._control.send(b"restart")
+            os._exit(0)
+        cells.run_magic(line)
 
     def _answer(self, source: str) -> list[bytes]:
         """Runs a cell, and returns its exit code and, if it has one, its value."""
@@ -121,9 +131,13 @@ class Notebook:
         """One loop serves every cell, so that tasks and connections carry over. It runs only while
         a cell awaits, which leaves other cells free to call `asyncio.run`."""
         import asyncio
+        import selectors
 
         if self._loop is None or self._loop.is_closed():
-            self._loop = asyncio.new_event_loop()
+            before = checkpoint.open_descriptors()
+            # With epoll its state would be in the kernel, where a checkpoint could not copy it.
+            self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+            self._own_descriptors |= checkpoint.open_descriptors() - before
         asyncio.set_event_loop(self._loop)
         task = self._loop.create_task(coroutine)
         try:

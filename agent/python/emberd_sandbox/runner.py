@@ -53,7 +53,7 @@ def await_job(interpreter: Interpreter) -> object:
     order = control.receive()
     if order[0] == b"cell":
         if interpreter.packages.need_new_interpreter():
-            _hand_over_cell(order[1])
+            _hand_over_cell(order)
         Notebook(control, interpreter.packages).serve(order)
     _, code, packed_args, packed_env, packed_paths = order
     args = _strings(packed_args)
@@ -77,17 +77,17 @@ def resume(interpreter: Interpreter) -> object:
     _put_script_on_path(interpreter)
     if sys.argv[1] == "session":
         with open(int(sys.argv[2]), "rb") as cell:
-            order = [b"cell", cell.read()]
+            order = decode(cell.read())
         Notebook(Control(), interpreter.packages).serve(order)
     with open(_SCRIPT, "rb") as script:
         code = script.read()
     return _launch(interpreter, Control(), code, sys.argv[2:])
 
 
-def _hand_over_cell(source: bytes) -> None:
+def _hand_over_cell(order: list[bytes]) -> None:
     """Has a new interpreter run a session's first cell, and so all the others."""
     with open(os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR), "r+b") as cell:
-        cell.write(source)
+        cell.write(encode(*order))
         cell.seek(0)
         for descriptor in (CONTROL, cell.fileno()):
             os.set_inheritable(descriptor, True)

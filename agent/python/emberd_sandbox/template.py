@@ -10,7 +10,7 @@ import gc
 import os
 import sys
 
-from . import confine, figures, messages, native, randomness, runner, stdio
+from . import checkpoint, confine, figures, messages, native, randomness, runner, stdio
 from .interpreter import Interpreter
 
 _MAX_PACKET = 1 << 16
@@ -29,7 +29,7 @@ def serve(interpreter: Interpreter) -> None:
         agent.send(messages.encode(b"failed", messages.text(str(error), 1500)))
         os._exit(1)
     gc.collect()
-    inherited = [descriptor for descriptor in _open_descriptors() if descriptor > 2]
+    inherited = [descriptor for descriptor in checkpoint.open_descriptors() if descriptor > 2]
     # The collector would otherwise write to, and so copy, every page of objects in each fork.
     gc.freeze()
     agent.send(messages.encode(b"ready", sys.version.split()[0].encode()))
@@ -94,12 +94,3 @@ def _redirect_to_null(descriptor: int) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     os.dup2(null, descriptor)
     os.close(null)
-
-
-def _open_descriptors() -> list[int]:
-    # The listing includes its own descriptor, which is closed by now.
-    return [int(name) for name in os.listdir("/proc/self/fd") if _is_open(name)]
-
-
-def _is_open(name: str) -> bool:
-    return os.path.lexists(f"/proc/self/fd/{name}")

@@ -91,7 +91,8 @@ async fn write(
             unchecked += bytes.len() as u64;
             if unchecked >= MEMORY_CHECK_BYTES {
                 unchecked = 0;
-                if factory.memory_in_use()? > memory_bytes {
+                let used = factory.memory_in_use()?;
+                if sandbox.checkpoints.discount(used, memory_bytes) > memory_bytes {
                     let hit = LimitHit { limit: Limit::Memory, value: memory_bytes };
                     let message =
                         format!("cannot write {shown:?}: files count as memory, and {hit}");

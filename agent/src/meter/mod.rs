@@ -24,6 +24,7 @@ pub(crate) use self::cgroup::Cgroup;
 use self::cgroup::Counters;
 use self::pace::Pace;
 use self::processes::Processes;
+use crate::checkpoint::Checkpoints;
 
 /// Samples are close enough that memory growing at this rate cannot get far past its limit.
 const FASTEST_GROWTH_PER_MS: u64 = 4 * MIB;
@@ -80,10 +81,14 @@ pub(crate) fn field(text: &str, key: &str) -> Option<u64> {
 }
 
 /// The present contents of a `/proc` or cgroup file that stays open.
-fn reread(file: &File) -> std::io::Result<String> {
+pub(crate) fn reread(file: &File) -> std::io::Result<String> {
     let mut buffer = [0; 4096];
     let length = file.read_at(&mut buffer, 0)?;
     Ok(String::from_utf8_lossy(&buffer[..length]).into_owned())
+}
+
+fn open_status(runner: Pid) -> std::io::Result<File> {
+    File::open(format!("/proc/{runner}/status"))
 }
 
 impl Resident {
@@ -137,12 +142,22 @@ impl Meter {
             source,
             limits: setup.limits,
             scratch: paths::SCRATCH.into_iter().map(open).collect::<Result<_, _>>()?,
-            runner_status: File::open(format!("/proc/{}/status", runner.as_raw_pid()))?,
+            runner_status: open_status(runner)?,
             spare: Resident::parse(status),
             spare_bytes,
             throttles: setup.wall.is_some() && !setup.has_cgroup,
             tally: Tally::new(spare_bytes),
         })
+    }
+
+    /// Turns to a copy that has become the runner. What the dead one used is no longer in use.
+    pub(crate) fn follow(&mut self, runner: Pid) -> Result<()> {
+        self.runner_status = open_status(runner)?;
+        self.tally.memory = 0;
+        if let Source::Processes(processes) = &mut self.source {
+            processes.follow(runner);
+        }
+        Ok(())
     }
 
     /// Starts the clock.
@@ -168,7 +183,11 @@ impl Meter {
     }
 
     /// Takes a sample, and returns the limit of `budget` that the sandbox is past, if any.
-    pub(crate) fn sample(&mut self, budget: &Budget) -> Result<Option<Limit>> {
+    pub(crate) fn sample(
+        &mut self,
+        budget: &Budget,
+        checkpoints: &Checkpoints,
+    ) -> Result<Option<Limit>> {
         let scratch_bytes = self.check_disk();
         // Nothing can allocate much before the first sample is due, and this is the costly part.
         let with_memory = self.elapsed() >= SHORTEST_INTERVAL;
@@ -194,6 +213,9 @@ impl Meter {
                 out_of_memory = false;
                 out_of_processes = tasks >= self.limits.processes.into();
             }
+        }
+        if with_memory {
+            self.tally.memory = checkpoints.discount(self.tally.memory, budget.memory_bytes);
         }
         self.tally.peak_memory = self.tally.peak_memory.max(self.tally.memory);
         self.account_for_share(self.tally.cpu.saturating_sub(before));

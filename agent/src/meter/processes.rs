@@ -31,6 +31,11 @@ fn run_time(schedstat: &File) -> Option<Duration> {
     reread(schedstat).ok()?.split(' ').next()?.parse().ok().map(Duration::from_nanos)
 }
 
+fn clock(runner: Pid) -> Option<(File, Duration)> {
+    let schedstat = File::open(format!("/proc/{runner}/schedstat")).ok()?;
+    run_time(&schedstat).map(|start| (schedstat, start))
+}
+
 /// Whether a process has neither executed a program nor written to memory since it was forked. The
 /// child of a `vfork` is such a one, and reports all of its parent's memory as its own.
 fn is_newborn(stat: &str) -> bool {
@@ -51,20 +56,24 @@ fn ticks(stat: &str) -> Option<(u64, u64)> {
 
 impl Processes {
     pub(super) fn new(proc: OwnedFd, runner: Pid, status: &str) -> Self {
-        let open = |name: &str| File::open(format!("/proc/{}/{name}", runner.as_raw_pid())).ok();
-        let own = open("smaps_rollup").and_then(|it| field(&reread(&it).ok()?, "Private_Dirty:"));
+        let rollup = File::open(format!("/proc/{runner}/smaps_rollup")).ok();
+        let own = rollup.and_then(|it| field(&reread(&it).ok()?, "Private_Dirty:"));
         let spare_bytes = own.unwrap_or(0) * KIB;
         let anonymous = field(status, "RssAnon:").unwrap_or(0) * KIB;
         Self {
             proc,
             inherited_bytes: anonymous.saturating_sub(spare_bytes),
             spare_bytes,
-            runner_clock: open("schedstat").and_then(|it| run_time(&it).map(|start| (it, start))),
+            runner_clock: clock(runner),
             seen: HashMap::new(),
             observed_ticks: 0,
             claimed_ticks: 0,
             earlier_ticks: 0,
         }
+    }
+
+    pub(super) fn follow(&mut self, runner: Pid) {
+        self.runner_clock = clock(runner);
     }
 
     fn read(&self, path: &str) -> Option<String> {

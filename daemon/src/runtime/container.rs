@@ -7,10 +7,11 @@ use emberd_proto::codec::{self, FrameReader};
 use emberd_proto::link::{self, FromAgent, Greeting, Link, SandboxId, SetupReply, Side, ToAgent};
 use emberd_proto::units::MIB;
 use emberd_proto::{Failure, FailureKind};
+use parking_lot::Mutex;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use super::{Blueprint, Launched, Runtime, Walls};
+use super::{Blueprint, Bounds, Launched, Runtime, Walls};
 use crate::egress;
 
 /// Room inside the walls for the agent, the template and the kernel's own use. The agent holds a
@@ -23,14 +24,37 @@ const PREPARE_TIME: Duration = Duration::from_mins(1);
 /// One operation's messages to and from an agent.
 pub type AgentChannel = link::Channel<ToAgent, FromAgent>;
 
+/// What one request's sandbox may use.
+#[derive(Debug, Clone, Copy)]
+pub struct Room {
+    pub memory_bytes: u64,
+    /// They have as much memory again, and processes of their own.
+    pub checkpoints: bool,
+}
+
+impl Room {
+    pub fn of(memory_bytes: u64) -> Self {
+        Self { memory_bytes, checkpoints: false }
+    }
+
+    fn all_memory(self) -> u64 {
+        self.memory_bytes << u8::from(self.checkpoints)
+    }
+
+    fn extra_processes(self) -> u32 {
+        if self.checkpoints { link::CHECKPOINT_PROCESSES } else { 0 }
+    }
+}
+
 pub struct Container {
     walls: Box<dyn Walls>,
     link: Link<ToAgent, FromAgent>,
     greeting: Greeting,
     has_freezer: bool,
     usual_memory: u64,
+    usual_processes: u32,
     /// What the walls allow at present.
-    wall_memory: AtomicU64,
+    bounds: Mutex<Bounds>,
     sandbox: AtomicU64,
 }
 
@@ -49,13 +73,15 @@ impl Container {
         let (reader, writer) = link.into_split();
         let (link, incoming) = Link::spawn(Side::Daemon, reader, writer);
         egress::serve(&blueprint.network, incoming);
+        let processes = blueprint.limits.all_processes(setup.nested);
         let container = Self {
             walls,
             link,
             greeting,
             has_freezer: setup.has_cgroup,
             usual_memory: blueprint.memory_bytes,
-            wall_memory: wall_memory.into(),
+            usual_processes: processes,
+            bounds: Bounds { memory_bytes: wall_memory, processes }.into(),
             sandbox: 0.into(),
         };
         if let Err(failure) = container.prepare(None).await {
@@ -95,7 +121,7 @@ impl Container {
             Ok(Err(error)) => return Err(Failure::internal(error)),
             Err(_) => return Err(Failure::internal("the agent made no sandbox in time")),
         }
-        self.allow_memory(self.usual_memory).await
+        self.allow(Room::of(self.usual_memory)).await
     }
 
     /// Mounts one of the store's environments in the sandbox.
@@ -110,17 +136,21 @@ impl Container {
         Err(Failure::internal(format!("cannot attach packages: {why}")))
     }
 
-    /// Moves the walls so that a sandbox can use `bytes`. That is an engine call, so they never
-    /// close in further than the profile's own limit.
-    pub async fn allow_memory(&self, bytes: u64) -> Result<(), Failure> {
+    /// Moves the walls so that a sandbox has `room`. That is an engine call, so they never close in
+    /// further than the profile's own limit.
+    pub async fn allow(&self, room: Room) -> Result<(), Failure> {
         // The agent's word could otherwise move them anywhere.
         let template = self.greeting.baseline_bytes.min(self.usual_memory + HEADROOM);
-        let wanted = bytes.max(self.usual_memory) + HEADROOM.max(template + HEADROOM / 2);
-        if self.wall_memory.swap(wanted, Relaxed) == wanted {
+        let headroom = HEADROOM.max(template + HEADROOM / 2);
+        let wanted = Bounds {
+            memory_bytes: room.all_memory().max(self.usual_memory) + headroom,
+            processes: self.usual_processes + room.extra_processes(),
+        };
+        if std::mem::replace(&mut *self.bounds.lock(), wanted) == wanted {
             return Ok(());
         }
-        let moved = self.walls.set_memory(wanted).await;
-        moved.map_err(|error| Failure::internal(error.context("cannot set the memory limit")))
+        let moved = self.walls.set_bounds(wanted).await;
+        moved.map_err(|error| Failure::internal(error.context("cannot set the limits")))
     }
 
     pub async fn set_paused(&self, paused: bool) -> Result<(), Failure> {

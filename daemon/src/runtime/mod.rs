@@ -18,7 +18,7 @@ use emberd_proto::Failure;
 use emberd_proto::link::{ContainerLimits, Mount, Setup};
 use tokio::net::UnixStream;
 
-pub use self::container::{AgentChannel, Container};
+pub use self::container::{AgentChannel, Container, Room};
 use self::embedded::Embedded;
 use self::engine::Engine;
 use self::home::Home;
@@ -75,12 +75,19 @@ pub struct Launched {
     setup: Setup,
 }
 
+/// The limits that move with the request.
+#[derive(Debug, Clone, Copy, PartialEq)]
+struct Bounds {
+    memory_bytes: u64,
+    processes: u32,
+}
+
 /// A container, seen from outside.
 #[async_trait]
 trait Walls: Send + Sync {
     async fn set_paused(&self, paused: bool) -> anyhow::Result<()>;
 
-    async fn set_memory(&self, bytes: u64) -> anyhow::Result<()>;
+    async fn set_bounds(&self, bounds: Bounds) -> anyhow::Result<()>;
 
     /// Whether the kernel has killed a process for lack of memory.
     async fn ran_out_of_memory(&self) -> bool;

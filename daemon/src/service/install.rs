@@ -151,7 +151,7 @@ fn account(
     }
     format!(
         "{installed}. What is already imported or preloaded stays at its old version until the \
-         interpreter restarts. To restart it, run `import os; os._exit(0)`: files and packages \
+         interpreter restarts. To restart it, run `%restart`: files and packages \
          stay, and variables are lost."
     )
 }

@@ -63,7 +63,7 @@ pub(super) async fn relay(
     evicted: &CancellationToken,
 ) -> Relayed {
     let Exchange { input, events, cancel } = exchange;
-    let runs_code = !matches!(operation, ToAgent::Files(..));
+    let runs_code = matches!(operation, ToAgent::Run(..) | ToAgent::Cell(..));
     let (sender, receiver) = match container.begin(operation).await {
         Ok(channel) => channel,
         Err(failure) => return Relayed { answer: Err(failure), is_sound: false },
@@ -196,9 +196,10 @@ impl<'a> Delivery<'a> {
                 }
                 Ok(FromAgent::Failed(failure)) => {
                     return match failure.kind {
-                        FailureKind::Invalid | FailureKind::TooLarge | FailureKind::NotFound => {
-                            Ending::Refused(failure)
-                        }
+                        FailureKind::Invalid
+                        | FailureKind::TooLarge
+                        | FailureKind::NotFound
+                        | FailureKind::Conflict => Ending::Refused(failure),
                         _ => Ending::Broken(failure.message),
                     };
                 }

@@ -9,6 +9,7 @@ use super::checks::Wishes;
 use super::install::Needs;
 use super::relay::{Relayed, Terms, relay};
 use super::{Caller, Exchange, Service, activity, job};
+use crate::runtime::Room;
 
 impl Service {
     /// Runs a script as `python main.py`, in a sandbox that nobody has used.
@@ -79,7 +80,7 @@ impl Service {
             admitted = admitted => admitted?,
             () = self.activity.evicted.cancelled() => return Err(activity::stopping()),
         };
-        container.allow_memory(job.budget.memory_bytes).await?;
+        container.allow(Room::of(job.budget.memory_bytes)).await?;
         let queue = queued.elapsed();
 
         let (budget, limits, place) = (job.budget, profile.limits, Some(&place));

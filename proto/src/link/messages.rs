@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::codec::{Decode, Encode};
+use crate::session::State;
 use crate::{ErrorInfo, Event, Failure, Image, InputFile, Limit, LimitHit, Outcome, Status};
 
 /// Fixed places inside a container.
@@ -36,6 +37,9 @@ pub const HOSTNAME: &str = "sandbox";
 
 /// Where a sandbox finds the proxy on its own loopback: above the ports that the kernel hands out.
 pub const PROXY_PORT: u16 = 61_080;
+
+/// The processes that checkpoints take beside the user's: two copies, and one that makes the next.
+pub const CHECKPOINT_PROCESSES: u32 = 3;
 
 /// The most files that a result lists.
 pub const MAX_LISTED_FILES: usize = 10_000;
@@ -137,7 +141,9 @@ pub enum ToAgent {
     /// Answered by events, then [`FromAgent::Finished`].
     Run(SandboxId, Job),
     /// Runs code in the sandbox's interpreter, which is kept. Answered as a run is.
-    Cell { sandbox: SandboxId, code: String, budget: Budget },
+    Cell(SandboxId, CellJob),
+    /// Answered by file events, then [`FromAgent::Finished`].
+    Undo(SandboxId),
     /// Answered by file events, then [`FromAgent::Finished`].
     Files(SandboxId, FileOperation),
     /// Stops or continues the sandbox's processes, where there is no freezer. Not answered.
@@ -180,6 +186,14 @@ pub struct Job {
     pub files: Vec<InputFile>,
     pub budget: Budget,
     pub return_file_data: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub struct CellJob {
+    pub code: String,
+    pub budget: Budget,
+    /// Whether the session keeps checkpoints. It is the same for all of a session's cells.
+    pub checkpoint: bool,
 }
 
 /// The limits that a request may set.
@@ -229,13 +243,13 @@ pub struct Report {
     pub outcome: Outcome,
     /// A cell's last expression.
     pub value: Option<String>,
-    /// Whether a cell's interpreter lives on.
-    pub kept: bool,
+    /// What became of a cell's interpreter.
+    pub state: State,
 }
 
 impl From<Outcome> for Report {
     fn from(outcome: Outcome) -> Self {
-        Self { outcome, value: None, kept: false }
+        Self { outcome, value: None, state: State::Lost }
     }
 }
 

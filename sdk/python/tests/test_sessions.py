@@ -107,6 +107,15 @@ def test_an_upload_that_fails_says_why_and_changes_nothing(client, session):
         client.session("never-made").write_file("a", bytes(8 << 20))
 
 
+def test_a_cell_is_undone(client):
+    session = client.create_session(checkpoint=True)
+    session.execute("x = 1")
+    session.execute("x = 2")
+    assert session.undo().state == "rolled_back"
+    assert session.execute("x").value == "1"
+    session.close()
+
+
 def test_tasks_share_an_async_client():
     async def source():
         yield b"a"

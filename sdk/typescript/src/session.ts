@@ -33,6 +33,14 @@ export class Session {
     await this.#http.json(this.#call("POST", "/interrupt", options));
   }
 
+  /**
+   * Puts the variables back to before the last cell, in a session made with `checkpoint`. The
+   * result's `files` are those that the cell changed, which stay as they are.
+   */
+  async undo(options?: api.Abortable): Promise<api.Result> {
+    return wire.decodeResult(await this.#http.json(this.#call("POST", "/undo", options)));
+  }
+
   /** Installs packages, each named as in requirements.txt, and says what was done. */
   async install(packages: readonly string[], options: api.TimedOptions = {}): Promise<string> {
     const json = { packages, timeout: options.timeout };

@@ -55,6 +55,8 @@ export interface SessionOptions extends Abortable {
   /** How long it stays without work. */
   idle_timeout?: number;
   memory_mb?: number;
+  /** Whether a cell that kills the interpreter is rolled back, and `undo` works. */
+  checkpoint?: boolean;
 }
 
 /** Under /sandbox. Bytes serve for a name that is not UTF-8. */

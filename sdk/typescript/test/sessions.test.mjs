@@ -14,6 +14,15 @@ for (const [way, client] of clients) {
     });
 
   describe(`sessions over ${way}`, () => {
+    test("a cell is undone", async () => {
+      const session = await client.createSession({ checkpoint: true });
+      await session.execute("x = 1");
+      await session.execute("x = 2");
+      assert.equal((await session.undo()).state, "rolled_back");
+      assert.equal((await session.execute("x")).value, "1");
+      await session.close();
+    });
+
     test("a session from start to end", async () => {
       const session = await client.createSession({ session_id: "a:b@c", idle_timeout: 90 });
       await session.execute("x = 21");

@@ -72,8 +72,8 @@ fn a_live_session_gains_packages(daemon: &Daemon) {
     assert_eq!(install(&session, "absent", 80).unwrap_err().kind, FailureKind::Unprocessable);
 
     let told = install(&session, "core==2.0", 80).unwrap();
-    assert!(told.contains("in place of core==1.0") && told.contains("os._exit(0)"), "{told}");
-    assert_eq!(session.run("import os; os._exit(0)").state, State::Lost);
+    assert!(told.contains("in place of core==1.0") && told.contains("%restart"), "{told}");
+    assert_eq!(session.run("%restart").state, State::Lost);
     assert_eq!(session.eval("import core, eager; core.version, eager.version"), "('2.0', '1.0')");
     drop(session);
 

@@ -74,7 +74,24 @@ fn a_session_is_made_listed_and_ended() {
     http.send("DELETE", &format!("{SESSIONS}/{id}"), b"").json();
     assert_eq!(http.get(SESSIONS).json()["sessions"][id], Value::Null);
     http.get(&format!("{SESSIONS}/never-made")).refused(404);
-    assert!(http.post(SESSIONS, &json!({"checkpoint": true})).refused(400).contains("checkpoint"));
+}
+
+#[test]
+fn the_last_cell_is_undone_where_checkpoints_are_on() {
+    let http = open().http();
+    let undo = |id: &str| http.send("POST", &format!("{SESSIONS}/{id}/undo"), b"");
+    http.post(SESSIONS, &json!({"session_id": "careful", "checkpoint": true})).json();
+    for (id, code) in [("careful", "x = 1"), ("careful", "x = open('f', 'w')"), ("hasty", "1")] {
+        http.post(EXECUTE, &cell(id, code)).lines();
+    }
+    let undone = undo("careful").json();
+    assert_eq!(
+        (&undone["state"], &undone["files"][0]["path"]),
+        (&json!("rolled_back"), &json!("f"))
+    );
+    assert!(undo("careful").refused(409).contains("no cell to undo"));
+    assert_eq!(http.post(EXECUTE, &cell("careful", "x")).lines()[0]["result"]["value"], "1");
+    assert!(undo("hasty").refused(409).contains("keeps no checkpoints"));
 }
 
 #[test]

@@ -61,7 +61,12 @@ fn a_failed_cell_keeps_its_output_and_says_what_to_do(rig: &Rig) {
         ("1 / 0", 30.0, &["1 / 0", "ZeroDivisionError"], json!(["error", 1, "kept"])),
         ("raise SystemExit(3)", 30.0, &["3"], json!(["error", 3, "kept"])),
         ("while 1: pass", 1.0, &["limit of 1 s", "`timeout`"], json!(["timeout", 124, "kept"])),
-        ("import os; os.abort()", 30.0, &["signal 6", "are gone"], json!(["killed", 134, "lost"])),
+        (
+            "import os; os.abort()",
+            30.0,
+            &["signal 6", "as they were"],
+            json!(["killed", 134, "rolled_back"]),
+        ),
     ];
     for (code, timeout, parts, verdict) in failures {
         let arguments = json!({"code": format!("print('so far')\n{code}"), "timeout": timeout});
@@ -71,6 +76,13 @@ fn a_failed_cell_keeps_its_output_and_says_what_to_do(rig: &Rig) {
     }
     let cell = mcp.run("import sys; print('warning', file=sys.stderr)");
     assert_eq!((&cell["error"], &cell["stderr"]), (&Value::Null, &json!("warning\n")));
+
+    assert_eq!(mcp.call("undo_last_cell", json!({}))["state"], "rolled_back");
+    mcp.refused("undo_last_cell", json!({}), &["no cell to undo"]);
+    assert_eq!(mcp.run("'sys' in dir()")["value"], "False");
+    let id = &mcp.call("create_sandbox", json!({"checkpoint": false}))["sandbox_id"];
+    let crash = json!({"code": "import os; os.abort()", "sandbox_id": id});
+    assert_eq!(mcp.refused(RUN, crash, &["are gone"])["state"], "lost");
 }
 
 fn sandboxes_are_made_listed_and_removed(rig: &Rig) {

@@ -37,6 +37,9 @@ pub(super) struct Args {
     /// Save figures in this folder
     #[arg(long, value_name = "DIR", default_value = ".")]
     out: PathBuf,
+    /// Keep no copy of the interpreter to roll back to, after a crash or `%undo`
+    #[arg(long)]
+    no_checkpoint: bool,
 }
 
 pub(super) async fn run(args: Args) -> Result<ExitCode> {
@@ -45,7 +48,8 @@ pub(super) async fn run(args: Args) -> Result<ExitCode> {
     let sources = Sources { flags, ..Sources::default() };
     let loaded = config::load(&sources)?;
     let tether = Tether::open(&sources, &loaded).await?;
-    let mut repl = Repl { tether, out: args.out, is_interactive: false };
+    let mut repl =
+        Repl { tether, out: args.out, checkpoint: !args.no_checkpoint, is_interactive: false };
     let (mut id, profile) = repl.create().await?;
     let mut input = Input::open(&loaded.settings.state_dir)?;
     repl.is_interactive = input.is_terminal();
@@ -58,8 +62,12 @@ pub(super) async fn run(args: Args) -> Result<ExitCode> {
         if matches!(code.trim(), "exit" | "exit()" | "quit" | "quit()") {
             break;
         }
-        let cell = Cell { session: Some(id.clone()), code, ..Cell::default() };
-        match repl.ask(SessionRequest::Execute(cell)).await {
+        let request = if code.trim() == "%undo" {
+            SessionRequest::Undo { id: id.clone() }
+        } else {
+            SessionRequest::Execute(Cell { session: Some(id.clone()), code, ..Cell::default() })
+        };
+        match repl.ask(request).await {
             Ok(SessionReply::Cell(cell)) => has_failed |= !show(&cell)?,
             Ok(_) => bail!(ClientError::Unexpected),
             Err(ClientError::Failed(failure)) if repl.is_interactive => {
@@ -78,14 +86,18 @@ pub(super) async fn run(args: Args) -> Result<ExitCode> {
 struct Repl {
     tether: Tether,
     out: PathBuf,
+    checkpoint: bool,
     is_interactive: bool,
 }
 
 impl Repl {
     /// Makes a session, and returns its id and profile.
     async fn create(&mut self) -> Result<(String, String)> {
-        let options =
-            SessionOptions { idle_timeout: Some(Duration::MAX), ..SessionOptions::default() };
+        let options = SessionOptions {
+            idle_timeout: Some(Duration::MAX),
+            checkpoint: self.checkpoint,
+            ..SessionOptions::default()
+        };
         match self.ask(SessionRequest::Create { id: None, options }).await? {
             SessionReply::Session(session) => Ok((session.id, session.profile)),
             _ => bail!(ClientError::Unexpected),
@@ -161,8 +173,10 @@ fn show(cell: &CellOutcome) -> io::Result<bool> {
             None => report::note(format!("the cell ended with code {}", outcome.exit_code())),
         }
     }
-    if cell.state == State::Lost {
-        report::note("Python ended, so the variables are gone");
+    match cell.state {
+        State::Kept => {}
+        State::RolledBack => report::note("the variables are as before that cell; files are not"),
+        State::Lost => report::note("Python ended, so the variables are gone"),
     }
     Ok(outcome.status == Status::Ok)
 }

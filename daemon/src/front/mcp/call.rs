@@ -119,8 +119,11 @@ impl Call {
         let turn = turn.ok_or_else(|| Failure::unavailable("the call was cancelled"))?;
         let is_new = is_implied && !connection.own_exists();
         if is_new {
-            let options =
-                SessionOptions { idle_timeout: Some(Duration::MAX), ..SessionOptions::default() };
+            let options = SessionOptions {
+                idle_timeout: Some(Duration::MAX),
+                checkpoint: true,
+                ..SessionOptions::default()
+            };
             self.create(Some(id.clone()), options).await?;
         }
         Ok(Sandbox { id, is_new, _turn: Some(turn) })

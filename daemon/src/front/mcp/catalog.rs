@@ -75,6 +75,7 @@ impl Catalog {
     pub(super) fn tools(&self) -> Vec<Tool> {
         vec![
             self.execute_python_code(),
+            self.undo_last_cell(),
             self.install_package(),
             self.write_file(),
             self.read_file(),
@@ -106,7 +107,8 @@ impl Catalog {
              imports, files and packages between calls. {without_id}\n\n{environment} \
              install_package adds packages from PyPI.\n\nReturns `output` (stdout), `stderr`, \
              `value` (the last expression), `error`, the `files` that changed, and `state`: \
-             whether the variables were kept or lost. matplotlib figures and PIL images come back \
+             whether the variables were kept, rolled_back to before a crash, or lost. \
+             matplotlib figures and PIL images come back \
              as images by themselves. Top-level `await` works; `input()` does not. Text past {} \
              characters is cut in the middle, so print summaries, not whole tables.",
             text::LIMIT
@@ -121,6 +123,14 @@ impl Catalog {
         let tool = tool("execute_python_code", "Run Python", description, properties, &["code"]);
         let is_offline = self.profile.as_ref().is_some_and(|profile| profile.network.is_empty());
         annotate(tool, Effect::Anything, !is_offline)
+    }
+
+    fn undo_last_cell(&self) -> Tool {
+        let description = "Puts a sandbox's variables and imports back to what they were before \
+            the last execute_python_code, however that ended. It goes back one call and no \
+            further. Files are not put back: `files` lists those that the call changed.";
+        let tool = tool("undo_last_cell", "Undo the last cell", description, json!({}), &[]);
+        annotate(self.in_sandbox(tool), Effect::Anything, false)
     }
 
     fn install_package(&self) -> Tool {
@@ -189,6 +199,8 @@ impl Catalog {
             "timeout": seconds("Idle seconds before the sandbox is removed", timeout),
             "profile": property("string", "The kind of sandbox: data (pandas, matplotlib and more), \
                 default (the standard library), or one that the operator defined"),
+            "checkpoint": {"type": "boolean", "default": true,
+                "description": "Whether a crash is rolled back, and undo_last_cell works"},
         });
         let tool = tool("create_sandbox", "Create a sandbox", description, properties, &[]);
         annotate(tool, Effect::Adds, false)

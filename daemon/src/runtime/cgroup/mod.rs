@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub(super) use self::claim::claim;
 use super::home::Home;
-use super::read_only;
+use super::{Bounds, read_only};
 
 /// The file in a daemon's home that names its cgroup, for the next daemon to clean up.
 const RECORD: &str = "cgroup.json";
@@ -86,9 +86,8 @@ impl Cgroup {
         Ok(child)
     }
 
-    pub(super) fn set_limits(&self, millicpus: u32, processes: u32) -> Result<()> {
+    pub(super) fn set_cpu(&self, millicpus: u32) -> Result<()> {
         let quota = u64::from(millicpus) * u64::from(CPU_PERIOD_MICROS) / 1000;
-        write(&self.file("pids.max", "pids.max"), &processes)?;
         let cpu = self.file("cpu.cfs_quota_us", "cpu.max");
         match self {
             Self::V1(_) => write(&cpu, &quota),
@@ -96,8 +95,12 @@ impl Cgroup {
         }
     }
 
-    /// Limits memory to `bytes`, with no swap.
-    pub(super) fn set_memory(&self, bytes: u64) -> Result<()> {
+    /// Allows no swap.
+    pub(super) fn set_bounds(
+        &self,
+        Bounds { memory_bytes: bytes, processes }: Bounds,
+    ) -> Result<()> {
+        write(&self.file("pids.max", "pids.max"), &processes)?;
         let limit = self.file("memory.limit_in_bytes", "memory.max");
         let swap = self.file("memory.memsw.limit_in_bytes", "memory.swap.max");
         // The file is absent where the kernel does not account for swap.
@@ -188,8 +191,8 @@ mod tests {
 
     fn limit(parent: &Cgroup) {
         let cgroup = parent.create_child("c").unwrap();
-        cgroup.set_limits(500, 132).unwrap();
-        cgroup.set_memory(4096).unwrap();
+        cgroup.set_cpu(500).unwrap();
+        cgroup.set_bounds(Bounds { memory_bytes: 4096, processes: 132 }).unwrap();
         cgroup.set_frozen(true).unwrap();
     }
 

@@ -19,7 +19,7 @@ use tokio::sync::Mutex;
 use self::root::Interpreter;
 use super::cgroup::{self, Cgroup};
 use super::home::Home;
-use super::{Blueprint, Launched, Runtime, Walls, apparmor, syscalls};
+use super::{Blueprint, Bounds, Launched, Runtime, Walls, apparmor, syscalls};
 use crate::config::{CgroupChoice, Settings};
 
 pub(super) struct Embedded {
@@ -97,9 +97,9 @@ impl Embedded {
         if let Some(cgroup) = cgroup {
             let limits = blueprint.limits;
             let limit = move || {
-                // The keeper counts too.
-                cgroup.set_limits(limits.millicpus, limits.all_processes(true) + 1)?;
-                cgroup.set_memory(memory_bytes)?;
+                let processes = limits.all_processes(true);
+                cgroup.set_cpu(limits.millicpus)?;
+                cgroup.set_bounds(with_keeper(Bounds { memory_bytes, processes }))?;
                 cgroup.admit(pid)
             };
             if let Err(error) = tokio::task::spawn_blocking(limit).await? {
@@ -109,6 +109,10 @@ impl Embedded {
         }
         Ok(Launched { walls: Box::new(walls), link: ours, setup })
     }
+}
+
+fn with_keeper(bounds: Bounds) -> Bounds {
+    Bounds { processes: bounds.processes + 1, ..bounds }
 }
 
 #[async_trait]
@@ -141,8 +145,8 @@ impl Walls for Namespaces {
         self.cgroup.as_ref().map_or(Ok(()), |cgroup| cgroup.set_frozen(paused))
     }
 
-    async fn set_memory(&self, bytes: u64) -> Result<()> {
-        self.cgroup.as_ref().map_or(Ok(()), |cgroup| cgroup.set_memory(bytes))
+    async fn set_bounds(&self, bounds: Bounds) -> Result<()> {
+        self.cgroup.as_ref().map_or(Ok(()), |cgroup| cgroup.set_bounds(with_keeper(bounds)))
     }
 
     async fn ran_out_of_memory(&self) -> bool {

@@ -18,7 +18,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 
 use super::{Engine, hardening};
-use crate::runtime::{Blueprint, Runtime, Walls};
+use crate::runtime::{Blueprint, Bounds, Runtime, Walls};
 
 const CONNECT_TIME: Duration = Duration::from_mins(1);
 
@@ -119,10 +119,14 @@ impl Walls for EngineWalls {
         }
     }
 
-    async fn set_memory(&self, bytes: u64) -> Result<()> {
-        let bytes = Some(bytes.cast_signed());
-        let update =
-            ContainerUpdateBody { memory: bytes, memory_swap: bytes, ..Default::default() };
+    async fn set_bounds(&self, bounds: Bounds) -> Result<()> {
+        let bytes = Some(bounds.memory_bytes.cast_signed());
+        let update = ContainerUpdateBody {
+            memory: bytes,
+            memory_swap: bytes,
+            pids_limit: Some(bounds.processes.into()),
+            ..Default::default()
+        };
         Ok(self.api.update_container(&self.id, update).await?)
     }
 

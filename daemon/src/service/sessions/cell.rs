@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use emberd_proto::link::{Budget, Report, ToAgent};
-use emberd_proto::session::{Cell, CellOutcome, State};
-use emberd_proto::{Event, Failure, Outcome, Status};
+use emberd_proto::link::{Budget, CellJob, Report, ToAgent};
+use emberd_proto::session::{Cell, CellOutcome, SessionOptions, State};
+use emberd_proto::{Event, Failure, FailureKind, Outcome, Status};
 use tokio_util::sync::CancellationToken;
 
 use super::magics;
@@ -59,9 +59,22 @@ impl Service {
         } else {
             not_run()
         };
-        let kept = report.kept && session.ending().is_none();
-        let state = if kept { State::Kept } else { State::Lost };
-        Ok(CellOutcome { outcome: report.outcome, value: report.value, state, session_created })
+        Ok(CellOutcome { session_created, ..conclude(&session, report) })
+    }
+
+    pub(super) async fn undo(
+        &self,
+        session: &Arc<Session>,
+        mut exchange: Exchange,
+    ) -> Result<CellOutcome, Failure> {
+        if !session.options.checkpoint {
+            return Err(Failure::new(FailureKind::Conflict, "the session keeps no checkpoints")
+                .with_hint("make a session with `checkpoint` on"));
+        }
+        let turn = exchange.cancel.run_until_cancelled(session.turn.lock()).await;
+        let _turn = turn.ok_or_else(super::cancelled)?;
+        let visit = self.visit(session, &mut exchange).await?;
+        Ok(conclude(session, self.operate(&visit, ToAgent::Undo, exchange).await?))
     }
 
     /// Checks the cell first, so that a wrong one makes no session. Also says whether it is new.
@@ -80,7 +93,8 @@ impl Service {
             (Some(id), None) => (self.sessions.find(owner, &id)?, false),
             (None, options) => {
                 let untethered = CancellationToken::new();
-                let options = self.checked(caller, options.unwrap_or_default())?;
+                let options = SessionOptions { checkpoint: false, ..options.unwrap_or_default() };
+                let options = self.checked(caller, options)?;
                 (Session::new(None, owner.clone(), options, untethered), true)
             }
         };
@@ -88,7 +102,7 @@ impl Service {
             let has = session.info().profile;
             if !has.is_empty() && has != *wanted {
                 let message = format!("the session has the profile {has:?}, not {wanted:?}");
-                return Err(Failure::new(emberd_proto::FailureKind::Conflict, message));
+                return Err(Failure::new(FailureKind::Conflict, message));
             }
         }
         Ok((session, is_new))
@@ -112,7 +126,7 @@ impl Service {
             return Ok(not_run());
         };
         if let Some(rejection) = checked.rejection() {
-            return Ok(Report { kept: true, ..rejection.into() });
+            return Ok(Report { state: State::Kept, ..rejection.into() });
         }
         if let Some((packages, rest)) = installs {
             let install = self.install(visit, packages, None, &exchange.events);
@@ -130,7 +144,8 @@ impl Service {
         place.await_core(&tenancy.profile.name).await;
         let place = Some(place);
         let terms = Terms { budget, limits, uncapped_output: false, file_bytes: None, place };
-        let operation = ToAgent::Cell { sandbox: tenancy.container.sandbox(), code, budget };
+        let job = CellJob { code, budget, checkpoint: session.options.checkpoint };
+        let operation = ToAgent::Cell(tenancy.container.sandbox(), job);
         let Relayed { answer, is_sound } =
             relay(&tenancy.container, operation, &terms, exchange, &self.activity.evicted).await;
         if !is_sound {
@@ -145,9 +160,14 @@ impl Service {
     }
 }
 
+fn conclude(session: &Session, Report { outcome, value, state }: Report) -> CellOutcome {
+    let state = if session.ending().is_none() { state } else { State::Lost };
+    CellOutcome { outcome, value, state, session_created: false }
+}
+
 /// A cell that was cancelled before it began.
 fn not_run() -> Report {
-    Report { kept: true, ..Outcome::new(Status::Cancelled).into() }
+    Report { state: State::Kept, ..Outcome::new(Status::Cancelled).into() }
 }
 
 /// Marks a session as busy.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use emberd_proto::codec::CHUNK;
-use emberd_proto::link::{self, Budget, FileOperation, FromAgent, ToAgent};
+use emberd_proto::link::{self, Budget, FileOperation, FromAgent, Report, SandboxId, ToAgent};
 use emberd_proto::session::SessionReply;
 use emberd_proto::units::Size;
 use emberd_proto::{Failure, FailureKind, Status, check_path};
@@ -11,7 +11,7 @@ use futures_util::StreamExt;
 use tokio::time::timeout;
 
 use super::cancelled;
-use super::session::{End, Session};
+use super::session::{End, Session, Tenancy, Visit};
 use crate::service::relay::{Relayed, TRANSFER_TIME, Terms, relay};
 use crate::service::{Exchange, Service};
 
@@ -31,22 +31,8 @@ impl Service {
         };
         path.map(|path| check(path)).transpose()?;
         let visit = self.visit(session, &mut exchange).await?;
-        let tenancy = &visit.tenancy;
-        let budget = Budget {
-            timeout: TRANSFER_TIME,
-            cpu_timeout: None,
-            memory_bytes: tenancy.memory_bytes,
-        };
-        let limits = tenancy.profile.limits;
-        let terms = Terms { budget, limits, uncapped_output: false, file_bytes: None, place: None };
-        let operation = ToAgent::Files(tenancy.container.sandbox(), operation);
-        let Relayed { answer, is_sound } =
-            relay(&tenancy.container, operation, &terms, exchange, &self.activity.evicted).await;
-        if !is_sound {
-            session.end(End::Failed("its container failed".into()));
-            return Err(session.ended_failure());
-        }
-        let outcome = answer?.outcome;
+        let operation = |sandbox| ToAgent::Files(sandbox, operation);
+        let outcome = self.operate(&visit, operation, exchange).await?.outcome;
         match outcome.status {
             Status::Ok if is_listing => {
                 Ok(SessionReply::Listed { complete: outcome.limits_hit.is_empty() })
@@ -54,6 +40,28 @@ impl Service {
             Status::Ok => Ok(SessionReply::Done),
             _ => Err(cancelled()),
         }
+    }
+
+    /// Carries out an operation that runs none of the user's code.
+    pub(super) async fn operate(
+        &self,
+        visit: &Visit,
+        operation: impl FnOnce(SandboxId) -> ToAgent,
+        exchange: Exchange,
+    ) -> Result<Report, Failure> {
+        let Tenancy { container, profile, memory_bytes, .. } = &*visit.tenancy;
+        let budget =
+            Budget { timeout: TRANSFER_TIME, cpu_timeout: None, memory_bytes: *memory_bytes };
+        let limits = profile.limits;
+        let terms = Terms { budget, limits, uncapped_output: false, file_bytes: None, place: None };
+        let operation = operation(container.sandbox());
+        let Relayed { answer, is_sound } =
+            relay(container, operation, &terms, exchange, &self.activity.evicted).await;
+        if !is_sound {
+            visit.session().end(End::Failed("its container failed".into()));
+            return Err(visit.session().ended_failure());
+        }
+        answer
     }
 
     pub(super) async fn write_file(

@@ -19,6 +19,7 @@ pub use self::registry::Tether;
 pub(super) use self::session::Visit;
 use self::session::{End, Session, Tenancy};
 use super::{Caller, Exchange, Service, activity, job};
+use crate::runtime::Room;
 
 impl Service {
     pub async fn session(
@@ -39,6 +40,9 @@ impl Service {
             }
             SessionRequest::Execute(cell) => {
                 self.execute(caller, cell, exchange).await.map(SessionReply::Cell)
+            }
+            SessionRequest::Undo { id } => {
+                self.undo(&find(&id)?, exchange).await.map(SessionReply::Cell)
             }
             SessionRequest::List { include_ended } => {
                 Ok(SessionReply::Sessions(self.sessions.list(&caller.owner, include_ended)))
@@ -145,7 +149,7 @@ impl Service {
         let container = pool.acquire(session.owner.clone()).await?;
         container.attach(pool.lifecycle().base().as_ref()).await?;
         let memory_bytes = options.memory_bytes.unwrap_or(profile.limits.memory_bytes);
-        container.allow_memory(memory_bytes).await?;
+        container.allow(Room { memory_bytes, checkpoints: options.checkpoint }).await?;
         let idle_timeout = options.idle_timeout.unwrap_or(self.settings().idle_timeout);
         Ok(Tenancy::new(container, seat, profile.clone(), memory_bytes, idle_timeout))
     }

@@ -125,6 +125,9 @@ class AsyncSession:
     async def interrupt(self) -> None:
         await self._ask(self._calls.interrupt())
 
+    async def undo(self) -> Result:
+        return await self._ask(self._calls.undo())
+
     async def install(self, *packages: str, timeout: float | None = None) -> str:
         return await self._ask(self._calls.install(packages, timeout))
 

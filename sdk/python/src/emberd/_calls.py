@@ -60,6 +60,8 @@ class SessionOptions(TypedDict, total=False):
     idle_timeout: float | None
     """The seconds that it stays without work."""
     memory_mb: int | None
+    checkpoint: bool | None
+    """Whether a cell that kills the interpreter is rolled back, and `undo` works."""
 
 
 @dataclass
@@ -118,6 +120,9 @@ class SessionCalls:
 
     def interrupt(self) -> Call[str]:
         return Call("POST", f"{self._path}/interrupt", _whole(_message))
+
+    def undo(self) -> Call[results.Result]:
+        return Call("POST", f"{self._path}/undo", _whole(results.result))
 
     def install(self, packages: Sequence[str], timeout: float | None) -> Call[str]:
         body = {"packages": packages, "timeout": timeout}

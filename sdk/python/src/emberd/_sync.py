@@ -132,6 +132,13 @@ class Session:
         """Ends the running cell, if there is one, as `cancelled`."""
         self._ask(self._calls.interrupt())
 
+    def undo(self) -> Result:
+        """Puts the variables back to before the last cell, in a session made with `checkpoint`.
+
+        The result's `files` are those that the cell changed, which stay as they are.
+        """
+        return self._ask(self._calls.undo())
+
     def install(self, *packages: str, timeout: float | None = None) -> str:
         """Installs packages, each named as in requirements.txt, and says what was done."""
         return self._ask(self._calls.install(packages, timeout))

@@ -4,18 +4,17 @@ use axum::Json;
 use axum::extract::FromRequestParts;
 use axum::http::Method;
 use axum::http::request::Parts;
-use emberd_proto::Failure;
 use emberd_proto::session::{SessionOptions, SessionReply, SessionRequest};
 use percent_encoding::percent_decode_str;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::Asker;
+use super::{Asker, runs};
 use crate::front::http::body::JsonBody;
 use crate::front::http::error::{ApiError, Result};
 use crate::front::http::table::{Content, Route};
-use crate::json::{self, Session, SessionList};
+use crate::json::{self, RunResult, Session, SessionList};
 
 const SESSIONS: &str = "/api/v1/sessions";
 const SESSION: &str = "/api/v1/sessions/{session_id}";
@@ -36,7 +35,7 @@ struct NewSession {
     /// The seconds that it stays without work.
     idle_timeout: Option<f64>,
     memory_mb: Option<u64>,
-    /// Checkpoints are not supported, so `true` is refused.
+    /// Whether a cell that kills the interpreter is rolled back, and the last cell can be undone.
     checkpoint: Option<bool>,
 }
 
@@ -62,6 +61,7 @@ pub(super) fn routes() -> Vec<Route> {
         "execution_count": 0, "idle_timeout": 600.0, "memory_mb": 512, "cpu_ms": 0,
     });
     let sessions = json!({"sessions": {"notebook": session}, "total": 1});
+    let undone = runs::example("", json!({"state": "rolled_back", "session_created": false}));
     vec![
         Route::new(Method::POST, SESSIONS, "create_session", create)
             .about("Make a session")
@@ -82,6 +82,10 @@ pub(super) fn routes() -> Vec<Route> {
         Route::new(Method::POST, "/api/v1/sessions/{session_id}/interrupt", "interrupt", interrupt)
             .about("End the running cell, if there is one, as `cancelled`")
             .gives(200, Done::example("the session was interrupted")),
+        Route::new(Method::POST, "/api/v1/sessions/{session_id}/undo", "undo", undo)
+            .about("Put the variables back to before the last cell. `files` stay as it left them")
+            .gives(200, Content::json::<RunResult>(undone))
+            .refuses(&[409]),
         Route::new(Method::POST, "/api/v1/sessions/{session_id}/packages", "install", install)
             .about("Install packages in a session")
             .takes(Content::json::<Packages>(json!({"packages": ["humanize"]})))
@@ -91,14 +95,12 @@ pub(super) fn routes() -> Vec<Route> {
 }
 
 async fn create(asker: Asker, JsonBody(new): JsonBody<NewSession>) -> Result<Json<Session>> {
-    if new.checkpoint == Some(true) {
-        return Err(Failure::invalid("`checkpoint` is not supported; leave it out").into());
-    }
     let options = SessionOptions {
         profile: new.profile,
         idle_timeout: new.idle_timeout.map(|it| json::seconds("idle_timeout", it)).transpose()?,
         memory_bytes: new.memory_mb.map(json::memory_bytes).transpose()?,
         tether: None,
+        checkpoint: new.checkpoint.unwrap_or(false),
     };
     describe(asker, SessionRequest::Create { id: new.session_id, options }).await
 }
@@ -128,6 +130,13 @@ async fn remove(asker: Asker, Target { id, .. }: Target) -> Result<Json<Done>> {
 async fn interrupt(asker: Asker, Target { id, .. }: Target) -> Result<Json<Done>> {
     asker.ask(SessionRequest::Interrupt { id }).await?;
     Ok(Json(Done { message: "the session was interrupted".into() }))
+}
+
+async fn undo(asker: Asker, Target { id, .. }: Target) -> Result<Json<RunResult>> {
+    match asker.ask(SessionRequest::Undo { id }).await? {
+        (SessionReply::Cell(cell), output) => Ok(Json(RunResult::of_cell(cell, output))),
+        _ => Err(ApiError::unexpected()),
+    }
 }
 
 async fn install(

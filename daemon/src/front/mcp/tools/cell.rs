@@ -1,4 +1,4 @@
-//! `execute_python_code`
+//! `execute_python_code` and `undo_last_cell`
 
 use std::mem::take;
 
@@ -37,6 +37,14 @@ pub(super) async fn execute(call: &Call, mut arguments: Arguments) -> Answer {
     let SessionReply::Cell(mut ended) = reply else { return Err(unexpected()) };
     ended.session_created |= sandbox.as_ref().is_some_and(|sandbox| sandbox.is_new);
     present(call, id, ended, output).await
+}
+
+pub(super) async fn undo(call: &Call, mut arguments: Arguments) -> Answer {
+    let sandbox = call.sandbox(arguments.sandbox_id()?).await?;
+    let request = SessionRequest::Undo { id: sandbox.id.clone() };
+    let (reply, output) = call.ask_in(&sandbox.id, request, Vec::new()).await?;
+    let SessionReply::Cell(ended) = reply else { return Err(unexpected()) };
+    present(call, Some(&sandbox.id), ended, output).await
 }
 
 async fn present(
@@ -169,9 +177,15 @@ fn advice(cell: &CellOutcome, is_kept: bool) -> Vec<String> {
         _ if exception == Some("ModuleNotFoundError") => Some("install_package adds a package"),
         _ => None,
     };
-    let state = (is_kept && cell.state == State::Lost).then_some(
-        "Python ended, so all variables and imports are gone: run the code that made them again",
-    );
+    let state = match cell.state {
+        State::Lost if is_kept => Some(
+            "Python ended, so all variables and imports are gone: run the code that made them again",
+        ),
+        State::RolledBack => Some(
+            "the variables are as they were before this call, but the `files` that it changed are not",
+        ),
+        _ => None,
+    };
     remedy.into_iter().chain(state).map(String::from).collect()
 }
 

@@ -27,6 +27,7 @@ pub(super) async fn call(call: &Call, name: &str, given: JsonObject) -> Option<A
     };
     Some(match name {
         "execute_python_code" => cell::execute(call, arguments).await,
+        "undo_last_cell" => cell::undo(call, arguments).await,
         "install_package" => sandboxes::install(call, arguments).await,
         "write_file" => files::write(call, arguments).await,
         "read_file" => files::read(call, arguments).await,

@@ -17,7 +17,8 @@ pub(in crate::front::mcp) const INSTALL_TIMEOUT: Duration = Duration::from_mins(
 
 pub(super) async fn create(call: &Call, mut arguments: Arguments) -> Answer {
     let (idle_timeout, profile) = (arguments.timeout()?, arguments.optional("profile")?);
-    let options = SessionOptions { profile, idle_timeout, ..SessionOptions::default() };
+    let checkpoint = arguments.optional("checkpoint")?.unwrap_or(true);
+    let options = SessionOptions { profile, idle_timeout, checkpoint, ..SessionOptions::default() };
     let session = call.create(None, options).await?;
     let profile = call.describe(Some(session.profile.clone())).await;
     let mut fields = entry("sandbox_id", &session);
