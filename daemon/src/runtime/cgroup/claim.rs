@@ -1,6 +1,7 @@
 //! Finds a cgroup under which the daemon may make its containers' own.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -44,14 +45,21 @@ fn own(controller: &str) -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// A version 2 cgroup whose children can be limited: the daemon's own where it is alone there, as
-/// in a service or a container, and otherwise a new scope from systemd.
+/// A version 2 cgroup whose children can be limited: the daemon's own where that is given to it
+/// alone, as in a service or a container, and otherwise a new scope from systemd.
 async fn delegated(name: &str) -> Result<PathBuf> {
     let shared = own("")?;
     let members = fs::read_to_string(shared.join("cgroup.procs"))?;
     let is_alone = members.trim() == std::process::id().to_string();
+    if is_alone && shared.extension().is_some_and(|kind| kind == "service") {
+        // In a scope, the daemon would be outside its service's limits and out of its reach.
+        ensure!(!is_kept_by_systemd(&shared), "the daemon's service does not have Delegate=yes");
+        take_over(&shared)?;
+        return Ok(shared);
+    }
     // Only the true root, which has no type, may hold processes beside limited children.
-    if (is_alone || !shared.join("cgroup.type").exists()) && take_over(&shared).is_ok() {
+    let has_room = is_alone || !shared.join("cgroup.type").exists();
+    if has_room && !is_kept_by_systemd(&shared) && take_over(&shared).is_ok() {
         return Ok(shared);
     }
     start_scope(name)
@@ -62,6 +70,19 @@ async fn delegated(name: &str) -> Result<PathBuf> {
     let scope = own("")?;
     take_over(&scope)?;
     Ok(scope)
+}
+
+/// Whether `folder` is a unit's, and not delegated. Root can write there all the same, but systemd
+/// may switch its controllers off at any time, and every limit below would silently go with them.
+fn is_kept_by_systemd(folder: &Path) -> bool {
+    let is_unit = folder.extension().is_some_and(|kind| kind == "service" || kind == "scope");
+    let is_marked = ["user.delegate", "trusted.delegate"].into_iter().any(|name| {
+        let mut value = [0];
+        rustix::fs::getxattr(folder, name, &mut value).is_ok() && value == *b"1"
+    });
+    // Before version 251 only root can read the mark, but systemd also gives the folder away.
+    let owner = |path: &Path| path.metadata().ok().map(|metadata| metadata.uid());
+    is_unit && !is_marked && owner(folder) == owner(&folder.join(".."))
 }
 
 fn take_over(folder: &Path) -> Result<()> {
