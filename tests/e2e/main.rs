@@ -14,6 +14,7 @@ mod http;
 mod image;
 mod limits;
 mod mcp;
+mod oci_runtime;
 mod pool;
 mod probe;
 mod protocol;

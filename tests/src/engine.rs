@@ -22,6 +22,11 @@ pub fn docker<'a>(args: impl IntoIterator<Item = &'a str>) -> Exited {
     Exited::of(Command::new("docker").args(args), b"")
 }
 
+/// Whether `DOCKER_HOST` is the Podman service that `scripts/with-podman` has started.
+pub fn is_podman() -> bool {
+    env::var_os("TEST_ENGINE").is_some_and(|engine| engine == "podman")
+}
+
 pub(crate) fn answers() -> bool {
     static ANSWERS: LazyLock<bool> = LazyLock::new(|| {
         Command::new("docker").arg("version").output().is_ok_and(|output| output.status.success())

@@ -3,6 +3,7 @@
 /// A runtime, a `reuse` setting and a user.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mode {
+    /// This and the next use Podman under `scripts/with-podman`.
     DockerRecycle,
     DockerNever,
     EmbeddedRecycle,
@@ -15,6 +16,7 @@ impl Mode {
     /// The value of `EMBERD_RUNTIME`.
     pub fn runtime(self) -> &'static str {
         match self {
+            Self::DockerRecycle | Self::DockerNever if crate::engine::is_podman() => "podman",
             Self::DockerRecycle | Self::DockerNever => "docker",
             Self::EmbeddedRecycle | Self::EmbeddedNever | Self::Unprivileged => "embedded",
         }

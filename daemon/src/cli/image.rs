@@ -34,7 +34,7 @@ pub(super) async fn run(Action::Build(args): Action) -> Result<()> {
         None if args.no_registry => Base::Debian,
         None => Base::Auto,
     };
-    let builder = Builder::new(engine::connect(runtime).await?, |line| report::note(line));
+    let builder = Builder::new(engine::connect(runtime).await?.api, |line| report::note(line));
     builder.build(&base, &args.tag).await?;
     Ok(stdio::print(format!("{}\n", args.tag))?)
 }

@@ -60,6 +60,8 @@ pub(super) const GROUP: Kind<String> = kind(|input| name(input, "_-.@", 256), St
 pub(super) const PROFILE: Kind<String> = kind(|input| name(input, "_-", 32), String::clone);
 pub(super) const INSTALLABLE: Kind<Option<String>> =
     kind(installable, |it| it.clone().unwrap_or_default());
+pub(super) const OCI_RUNTIME: Kind<Option<String>> =
+    kind(|input| name(input, "_-.", 64).map(Some), |it| it.clone().unwrap_or_default());
 pub(super) const PROFILES: Kind<Vec<String>> = kind(profiles, |names| names.join(", "));
 pub(super) const MODULES: Kind<Vec<String>> = kind(modules, |modules| modules.join(", "));
 
@@ -170,6 +172,11 @@ fn size(text: &str, bare_unit: Option<u64>, range: RangeInclusive<u64>) -> Resul
         let (least, most) = (Size(*range.start()), Size(*range.end()));
         format!("expected a size with its unit (b, k, m or g), from {least} to {most}")
     })
+}
+
+/// Reads a size back from the way in which a setting shows it.
+pub fn parse_size(text: &str) -> Option<u64> {
+    size(text, None, 0..=16 * TIB).ok()
 }
 
 #[expect(clippy::trivially_copy_pass_by_ref, reason = "the signature of `Kind::show`")]

@@ -25,6 +25,7 @@ use emberd_proto::Failure;
 
 pub use entry::{Entry, Origin, Scope};
 pub use grants::{Folder, Grants};
+pub use kinds::parse_size;
 use machine::Machine;
 pub use packages::{Index, Packages, SourceBuilds};
 pub use policy::{Policy, Severity};

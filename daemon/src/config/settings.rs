@@ -131,6 +131,8 @@ pub struct Profile {
     /// A Nix installable, and the Python that it turned out to be when the service started.
     pub nix: Option<String>,
     pub python: Option<OwnPython>,
+    /// The engine's name for what runs its containers, such as `runsc`.
+    pub oci_runtime: Option<String>,
     pub limits: Limits,
 }
 

@@ -153,7 +153,8 @@ fn profile(from: &mut Reader, name: String, top: Limits) -> Result<Profile, Fail
     let grants = super::grants::read(from, &name)?;
     let policy = super::policy::read(from, &name)?;
     let nix = from.inherit(row(key("nix"), Daemon, kinds::INSTALLABLE), None)?;
-    Ok(Profile { name, packages, preload, grants, policy, nix, python: None, limits })
+    let oci_runtime = from.inherit(row(key("oci_runtime"), Daemon, kinds::OCI_RUNTIME), None)?;
+    Ok(Profile { name, packages, preload, grants, policy, nix, python: None, oci_runtime, limits })
 }
 
 /// Few programs come near their memory limit, so each sandbox is counted at half of it.

@@ -26,6 +26,10 @@ pub struct Profile {
     pub text: String,
 }
 
+pub fn is_enabled() -> bool {
+    fs::read_to_string("/sys/module/apparmor/parameters/enabled").is_ok_and(|it| it.trim() == "Y")
+}
+
 /// The profiles for the emberd at `binary`, in the dialect of the AppArmor that owns `policy_dir`.
 pub fn profiles(policy_dir: &Path, binary: &Path) -> Vec<Profile> {
     if policy_dir.join("abi/4.0").exists() {

@@ -17,7 +17,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 use tokio_util::io::ReaderStream;
 
-pub(super) const STOCK_BASE: &str = "python:3.11-slim";
+pub const STOCK_BASE: &str = "python:3.11-slim";
 /// The Debian release whose Python is that of [`STOCK_BASE`].
 const DEBIAN_SUITE: &str = "bookworm";
 const DEBIAN_PACKAGES: &str = include_str!("../../../images/sandbox/debian-packages");

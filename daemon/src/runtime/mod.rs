@@ -32,6 +32,8 @@ pub struct Blueprint {
     pub recycles: bool,
     /// An interpreter among the `mounts`, in place of the runtime's own.
     pub python: Option<String>,
+    /// What an engine runs it with, in place of its usual one.
+    pub oci_runtime: Option<String>,
     pub preload: Vec<String>,
     /// Variables beside those that every sandbox has.
     pub env: Vec<(String, String)>,
@@ -103,15 +105,23 @@ pub async fn open(settings: &Settings) -> Result<Arc<dyn Runtime>, Failure> {
     let home = Arc::new(Home::open(settings).map_err(Failure::unavailable)?);
     // A dead daemon may have used the other runtime.
     cgroup::sweep(&home).await.map_err(Failure::unavailable)?;
+    let needs_engine = settings.profiles.values().find(|profile| profile.oci_runtime.is_some());
     if settings.runtime != RuntimeChoice::Embedded {
         match Engine::open(settings, home.clone()).await {
             Ok(engine) => return Ok(Arc::new(engine)),
-            // An image that was asked for by name is not something to do without.
-            Err(why) if settings.runtime == RuntimeChoice::Auto && settings.image.is_none() => {
+            // An image or an OCI runtime that was asked for by name is not something to do without.
+            Err(why)
+                if settings.runtime == RuntimeChoice::Auto
+                    && settings.image.is_none()
+                    && needs_engine.is_none() =>
+            {
                 tracing::info!("using the embedded runtime: {why}");
             }
             Err(failure) => return Err(failure),
         }
+    } else if let Some(profile) = needs_engine {
+        let why = format!("`profiles.{}.oci_runtime` needs a container engine", profile.name);
+        return Err(Failure::invalid(why).with_hint("set EMBERD_RUNTIME to docker or podman"));
     } else if home.used_engine() {
         engine::sweep_if_reachable(&home).await;
     }

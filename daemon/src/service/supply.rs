@@ -33,6 +33,7 @@ pub(super) fn bare_blueprint(profile: &Profile, recycles: bool) -> Blueprint {
     let limits = profile.limits;
     Blueprint {
         recycles,
+        oci_runtime: profile.oci_runtime.clone(),
         preload: Vec::new(),
         env: Vec::new(),
         python: profile.python.as_ref().map(|own| own.executable.clone()),

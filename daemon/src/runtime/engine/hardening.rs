@@ -10,9 +10,9 @@ use bollard::models::{
 };
 use emberd_proto::link::{self, HOSTNAME, SANDBOX_ID, paths};
 
-use super::{Engine, OWNER_LABEL};
+use super::{Engine, OWNER_LABEL, SOCKET_LABEL};
 use crate::runtime::cgroup::CPU_PERIOD_MICROS;
-use crate::runtime::{Blueprint, apparmor, read_only, syscalls};
+use crate::runtime::{Blueprint, apparmor, read_only};
 
 /// A container whose agent connects to the socket at `link`.
 pub(super) fn request(
@@ -23,7 +23,7 @@ pub(super) fn request(
 ) -> ContainerCreateBody {
     let labels = [
         (OWNER_LABEL.to_owned(), engine.home.id.clone()),
-        ("emberd.socket".to_owned(), engine.home.socket.to_string_lossy().into_owned()),
+        (SOCKET_LABEL.to_owned(), engine.home.socket.to_string_lossy().into_owned()),
     ];
     let mut mounts = engine.home.mounts();
     mounts.push(read_only(link, paths::LINK));
@@ -39,7 +39,10 @@ pub(super) fn request(
         host.tmpfs.get_or_insert_default().entry(volume.clone()).or_insert_with(|| "ro".into());
     }
     if blueprint.recycles {
-        allow_nesting(&mut host, engine.has_apparmor);
+        allow_nesting(&mut host, engine);
+    }
+    if engine.connection.podman.is_some() {
+        reword_for_podman(&mut host, blueprint);
     }
     ContainerCreateBody {
         image: Some(engine.image.clone()),
@@ -75,6 +78,7 @@ fn walls(blueprint: &Blueprint, memory_bytes: i64) -> HostConfig {
         ipc_mode: Some("none".into()),
         cgroupns_mode: Some(HostConfigCgroupnsModeEnum::PRIVATE),
         init: Some(false),
+        runtime: blueprint.oci_runtime.clone(),
         tmpfs: Some(HashMap::from(scratch)),
         memory: Some(memory_bytes),
         memory_swap: Some(memory_bytes),
@@ -87,13 +91,37 @@ fn walls(blueprint: &Blueprint, memory_bytes: i64) -> HostConfig {
 }
 
 /// Lets the agent, which still has no capabilities, make namespaces. Sandboxes get none of this.
-fn allow_nesting(host: &mut HostConfig, has_apparmor: bool) {
+fn allow_nesting(host: &mut HostConfig, engine: &Engine) {
     let options = host.security_opt.get_or_insert_default();
-    options.push(format!("seccomp={}", syscalls::container_profile()));
-    options.extend(has_apparmor.then(|| format!("apparmor={}", apparmor::CONTAINER_PROFILE)));
+    options.push(format!("seccomp={}", engine.seccomp));
+    options
+        .extend(engine.has_apparmor.then(|| format!("apparmor={}", apparmor::CONTAINER_PROFILE)));
     // The kernel mounts no new /proc where a part of the old is covered. Each init masks its own.
     host.masked_paths = Some(Vec::new());
     host.readonly_paths = Some(Vec::new());
+}
+
+/// Asks Podman for the same walls.
+fn reword_for_podman(host: &mut HostConfig, blueprint: &Blueprint) {
+    let tmpfs = host.tmpfs.get_or_insert_default();
+    // Beside a read-only root it would add these, writable.
+    for folder in ["/run", "/var/tmp"] {
+        tmpfs.entry(folder.into()).or_insert_with(|| "ro".into());
+    }
+    for options in tmpfs.values_mut() {
+        // It refuses a limit on inodes, which the memory limit then bounds. `U` is the container's user.
+        let reworded = options.split(',').filter_map(|option| match option.split_once('=') {
+            Some(("nr_inodes" | "gid", _)) => None,
+            Some(("uid", _)) => Some("U"),
+            _ => Some(option),
+        });
+        *options = reworded.chain(["notmpcopyup"]).collect::<Vec<_>>().join(",");
+    }
+    if blueprint.recycles {
+        host.security_opt.get_or_insert_default().push("unmask=ALL".into());
+    }
+    // The whole service has the one that `check_oci_runtime` found.
+    host.runtime = None;
 }
 
 fn bind(mount: link::Mount) -> Mount {
@@ -114,6 +142,7 @@ pub(super) fn check_granted(asked: &HostConfig, granted: &HostConfig) -> Result<
         ("process limit", granted.pids_limit == asked.pids_limit),
         ("read-only root", granted.readonly_rootfs == asked.readonly_rootfs),
         ("empty network", granted.network_mode == asked.network_mode),
+        ("OCI runtime", asked.runtime.is_none() || granted.runtime == asked.runtime),
         ("ban on privileges", granted.privileged != Some(true)),
     ] {
         ensure!(holds, "the engine does not enforce a container's {guard}");

@@ -1,23 +1,24 @@
 //! The engine runtime: Docker or Podman builds the walls, through its API.
 
+mod connection;
 mod hardening;
+mod podman;
 mod walls;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use bollard::Docker;
-use bollard::models::{ImageInspect, SystemInfoCgroupVersionEnum};
-use bollard::query_parameters::ListContainersOptionsBuilder;
+use bollard::models::{ImageInspect, SystemInfo, SystemInfoCgroupVersionEnum};
 use emberd_proto::Failure;
 use futures_util::future::try_join_all;
 use tokio::time::timeout;
 
+pub use self::connection::{Connection, connect};
 use super::home::Home;
-use super::{Blueprint, Launched, Runtime, apparmor, image};
+use super::{Blueprint, Launched, Runtime, apparmor, image, payload, syscalls};
 use crate::config::{RuntimeChoice, Settings};
 
 /// The image that `emberd image build` makes.
@@ -25,15 +26,18 @@ pub const BUILT_IMAGE: &str = "emberd-sandbox:latest";
 
 /// Holds the id of the daemon that made a container.
 const OWNER_LABEL: &str = "emberd.daemon";
-const ANSWER_TIME: Duration = Duration::from_secs(20);
+/// Holds the path of its socket.
+const SOCKET_LABEL: &str = "emberd.socket";
 const PING_TIME: Duration = Duration::from_secs(5);
 
 pub(super) struct Engine {
-    api: Docker,
+    connection: Connection,
     home: Arc<Home>,
-    name: &'static str,
+    /// The profile under which a container may nest namespaces, as this engine takes it.
+    seccomp: String,
     limiter: &'static str,
     has_apparmor: bool,
+    usual_oci_runtime: String,
     /// By id, so that the pool stays alike when the tag moves.
     image: String,
     /// The image's own `PATH`.
@@ -42,55 +46,71 @@ pub(super) struct Engine {
     volumes: Vec<String>,
 }
 
-/// The API of the engine at `DOCKER_HOST`, or at the usual place for `choice`.
-pub async fn connect(choice: RuntimeChoice) -> Result<Docker, Failure> {
-    let reach = async |api: Result<Docker, bollard::errors::Error>| -> Result<Docker> {
-        Ok(timeout(ANSWER_TIME, api?.negotiate_version()).await.context("it does not answer")??)
-    };
-    let reached = match choice {
-        RuntimeChoice::Docker => reach(Docker::connect_with_defaults()).await,
-        RuntimeChoice::Podman => reach(Docker::connect_with_podman_defaults()).await,
-        RuntimeChoice::Auto | RuntimeChoice::Embedded => {
-            match reach(Docker::connect_with_defaults()).await {
-                Err(why) => reach(Docker::connect_with_podman_defaults()).await.map_err(|_| why),
-                docker => docker,
-            }
-        }
-    };
-    reached.map_err(|error| {
-        Failure::unavailable(error.context("cannot reach a container engine"))
-            .with_hint("start it, point DOCKER_HOST at it, or set EMBERD_RUNTIME=embedded")
-    })
-}
-
 impl Engine {
     pub(super) async fn open(settings: &Settings, home: Arc<Home>) -> Result<Self, Failure> {
-        let api = connect(settings.runtime).await?;
+        let connection = connect(settings.runtime).await?;
         // A paused container cannot notice that its daemon has died.
-        sweep(&api, &home).await.map_err(Failure::unavailable)?;
-        let image = find_image(&api, settings.image.as_deref()).await?;
-        Self::describe(api, home, image).await.map_err(Failure::unavailable)
+        sweep(&connection, &home).await.map_err(Failure::unavailable)?;
+        let info = connection.api.info().await.map_err(Failure::unavailable)?;
+        for name in settings.profiles.values().filter_map(|it| it.oci_runtime.as_deref()) {
+            check_oci_runtime(&connection, &info, name)?;
+        }
+        let image = find_image(&connection.api, settings.image.as_deref()).await?;
+        Self::describe(connection, &info, home, image).map_err(Failure::unavailable)
     }
 
-    async fn describe(api: Docker, home: Arc<Home>, image: ImageInspect) -> Result<Self> {
+    fn describe(
+        connection: Connection,
+        info: &SystemInfo,
+        home: Arc<Home>,
+        image: ImageInspect,
+    ) -> Result<Self> {
         home.note_engine_use()?;
-        let (info, version) = tokio::try_join!(api.info(), api.version())?;
-        let is_podman = version.components.iter().flatten().any(|it| it.name.contains("Podman"));
+        let seccomp = if connection.podman.is_some() {
+            // Podman takes a file's name where Docker takes its contents.
+            let file = home.path("run/seccomp.json");
+            payload::public_file(&file, syscalls::container_profile().as_bytes(), 0o444)?;
+            file.to_string_lossy().into_owned()
+        } else {
+            syscalls::container_profile()
+        };
         let is_v2 = info.cgroup_version == Some(SystemInfoCgroupVersionEnum::_2);
         let config = image.config.unwrap_or_default();
         let env = config.env.unwrap_or_default();
         let path = env.iter().find_map(|variable| variable.strip_prefix("PATH="));
         Ok(Self {
-            api,
+            connection,
             home,
-            name: if is_podman { "podman" } else { "docker" },
+            seccomp,
             limiter: if is_v2 { "cgroup v2" } else { "cgroup v1" },
             has_apparmor: info.security_options.iter().flatten().any(|it| it.contains("apparmor")),
+            usual_oci_runtime: info.default_runtime.clone().unwrap_or_default(),
             image: image.id.context("the engine gave the image no id")?,
             path: path.unwrap_or("/usr/local/bin:/usr/bin:/bin").to_owned(),
             volumes: config.volumes.unwrap_or_default(),
         })
     }
+}
+
+fn check_oci_runtime(
+    connection: &Connection,
+    info: &SystemInfo,
+    name: &str,
+) -> Result<(), Failure> {
+    if connection.podman.is_some() {
+        // It would accept the request, and silently use its own.
+        let used = info.default_runtime.as_deref().unwrap_or_default();
+        if used != name {
+            let why = format!("a profile's `oci_runtime` is {name}, but this Podman uses {used}");
+            let hint =
+                format!("its API offers no choice; run `podman --runtime {name} system service`");
+            return Err(Failure::unavailable(why).with_hint(hint));
+        }
+    } else if !info.runtimes.as_ref().is_some_and(|known| known.contains_key(name)) {
+        return Err(Failure::unavailable(format!("the engine has no OCI runtime {name}"))
+            .with_hint("add it to `runtimes` in /etc/docker/daemon.json, and reload Docker"));
+    }
+    Ok(())
 }
 
 async fn find_image(api: &Docker, named: Option<&str>) -> Result<ImageInspect, Failure> {
@@ -111,18 +131,15 @@ async fn find_image(api: &Docker, named: Option<&str>) -> Result<ImageInspect, F
     })
 }
 
-async fn sweep(api: &Docker, home: &Home) -> Result<()> {
-    let filters = HashMap::from([("label", vec![format!("{OWNER_LABEL}={}", home.id)])]);
-    let options = ListContainersOptionsBuilder::new().all(true).filters(&filters).build();
-    let ours = api.list_containers(Some(options)).await.context("cannot list containers")?;
-    let removals = ours.iter().filter_map(|it| it.id.as_deref()).map(|id| walls::remove(api, id));
-    try_join_all(removals).await.map(drop)
+async fn sweep(connection: &Connection, home: &Home) -> Result<()> {
+    let ours = connection.containers(OWNER_LABEL, &home.id).await?;
+    try_join_all(ours.iter().map(|id| walls::remove(&connection.api, id))).await.map(drop)
 }
 
 /// For a daemon that uses no engine now, where an earlier one did.
 pub(super) async fn sweep_if_reachable(home: &Home) {
-    if let Ok(api) = connect(RuntimeChoice::Auto).await
-        && let Err(error) = sweep(&api, home).await
+    if let Ok(connection) = connect(RuntimeChoice::Auto).await
+        && let Err(error) = sweep(&connection, home).await
     {
         tracing::warn!("cannot remove an earlier daemon's containers: {error:#}");
     }
@@ -131,7 +148,7 @@ pub(super) async fn sweep_if_reachable(home: &Home) {
 #[async_trait]
 impl Runtime for Engine {
     fn name(&self) -> &'static str {
-        self.name
+        self.connection.name()
     }
 
     fn limiter(&self) -> &'static str {
@@ -146,16 +163,19 @@ impl Runtime for Engine {
     }
 
     async fn engine_answers(&self) -> Option<bool> {
-        Some(matches!(timeout(PING_TIME, self.api.ping()).await, Ok(Ok(_))))
+        Some(matches!(timeout(PING_TIME, self.connection.api.ping()).await, Ok(Ok(_))))
     }
 
     async fn launch(&self, blueprint: &Blueprint, memory_bytes: u64) -> Result<Launched, Failure> {
         let (walls, link) = walls::start(self, blueprint, memory_bytes).await?;
-        let setup = blueprint.setup(&self.home, "python3", &self.path, true);
+        // gVisor's kernel hides the cgroup that holds it, so there the agent measures through /proc.
+        let oci_runtime = blueprint.oci_runtime.as_ref().unwrap_or(&self.usual_oci_runtime);
+        let shows_cgroup = !oci_runtime.starts_with("runsc");
+        let setup = blueprint.setup(&self.home, "python3", &self.path, shows_cgroup);
         Ok(Launched { walls: Box::new(walls), link, setup })
     }
 
     async fn sweep(&self) -> Result<()> {
-        sweep(&self.api, &self.home).await
+        sweep(&self.connection, &self.home).await
     }
 }

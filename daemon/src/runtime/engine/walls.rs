@@ -17,13 +17,15 @@ use futures_util::StreamExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 
-use super::{Engine, hardening};
+use super::podman::Podman;
+use super::{Connection, Engine, hardening};
 use crate::runtime::{Blueprint, Bounds, Runtime, Walls};
 
 const CONNECT_TIME: Duration = Duration::from_mins(1);
 
 pub(super) struct EngineWalls {
     api: Docker,
+    podman: Option<Podman>,
     id: String,
 }
 
@@ -36,9 +38,10 @@ pub(super) async fn start(
     let door = Door::open(&engine.home.links()).map_err(Failure::unavailable)?;
     let request = hardening::request(engine, blueprint, memory_bytes, &door.path);
     let asked = request.host_config.clone().unwrap_or_default();
-    let created = engine.api.create_container(None, request).await;
+    let Connection { api, podman, .. } = engine.connection.clone();
+    let created = api.create_container(None, request).await;
     let id = created.map_err(|error| explain(engine, &error.into()))?.id;
-    let walls = EngineWalls { api: engine.api.clone(), id };
+    let walls = EngineWalls { api, podman, id };
     match walls.meet_agent(&asked, &door).await {
         Ok(link) => Ok((walls, link)),
         Err(error) => {
@@ -120,6 +123,9 @@ impl Walls for EngineWalls {
     }
 
     async fn set_bounds(&self, bounds: Bounds) -> Result<()> {
+        if let Some(podman) = &self.podman {
+            return podman.set_bounds(&self.id, bounds).await;
+        }
         let bytes = Some(bounds.memory_bytes.cast_signed());
         let update = ContainerUpdateBody {
             memory: bytes,

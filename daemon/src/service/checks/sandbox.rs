@@ -101,6 +101,7 @@ fn own_profile(ruff: &Path, served: &Profile) -> Profile {
     Profile {
         name: format!(".checks{suffix}"),
         nix: None,
+        oci_runtime: None,
         python: served.python.clone(),
         packages: Requirements::default(),
         preload: PRELOAD.map(String::from).into(),

@@ -1,0 +1,38 @@
+//! A profile's `oci_runtime`, and the choice between engines.
+
+use emberd_testkit::{Rig, engine, in_modes, rig};
+
+in_modes!([docker = DockerNever]: an_unknown_runtime_is_refused, the_engines_own_can_be_named);
+
+fn profile_with(runtime: &str) -> String {
+    format!("[profiles.other]\noci_runtime = {runtime:?}")
+}
+
+#[test]
+fn it_is_never_left_out_for_lack_of_an_engine() {
+    let home = || rig!(EmbeddedRecycle).home().config(&profile_with("runsc"));
+    let embedded = home().try_serve().unwrap_err();
+    assert!(embedded.failed(125).contains("`profiles.other.oci_runtime` needs a container engine"));
+
+    let auto = home().set("EMBERD_RUNTIME", "auto").unset("EMBERD_IMAGE");
+    let nowhere = format!("unix://{}/no.sock", auto.folder().display());
+    let auto = auto.set("DOCKER_HOST", nowhere).try_serve().unwrap_err();
+    assert!(auto.failed(125).contains("cannot reach a container engine"));
+}
+
+fn an_unknown_runtime_is_refused(rig: &Rig) {
+    let exited = rig.home().config(&profile_with("no-such")).try_serve().unwrap_err();
+    assert!(exited.failed(125).contains("no-such"), "{exited}");
+    if !engine::is_podman() {
+        let exited = rig.home().set("EMBERD_RUNTIME", "podman");
+        let host = engine::docker(["context", "inspect", "--format={{.Endpoints.docker.Host}}"]);
+        let exited = exited.set("DOCKER_HOST", host.ok().trim()).try_serve().unwrap_err();
+        assert!(exited.failed(125).contains("is not Podman"), "{exited}");
+    }
+}
+
+fn the_engines_own_can_be_named(rig: &Rig) {
+    let usual = engine::docker(["info", "--format={{.DefaultRuntime}}"]);
+    let daemon = rig.home().config(&profile_with(usual.ok().trim())).serve();
+    assert_eq!(daemon.cli(["run", "--profile=other", "-c", "print(1)"]).ok(), "1\n");
+}
