@@ -3,7 +3,7 @@
 use std::fs::{self, Permissions};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -19,6 +19,8 @@ pub(super) enum Action {
     Install,
     /// Print the profiles that `install` would write
     Print,
+    /// Unload the profiles and delete them (needs root)
+    Remove,
 }
 
 pub(super) fn run(action: Action) -> Result<()> {
@@ -27,6 +29,7 @@ pub(super) fn run(action: Action) -> Result<()> {
     let profiles = apparmor::profiles(Path::new(POLICY_DIR), &binary);
     match action {
         Action::Install => install(&profiles),
+        Action::Remove => remove(&profiles),
         Action::Print => {
             let texts: Vec<&str> = profiles.iter().map(|profile| &*profile.text).collect();
             Ok(stdio::print(texts.join("\n"))?)
@@ -35,9 +38,8 @@ pub(super) fn run(action: Action) -> Result<()> {
 }
 
 fn install(profiles: &[Profile]) -> Result<()> {
-    let enabled = fs::read_to_string("/sys/module/apparmor/parameters/enabled");
     ensure!(
-        enabled.is_ok_and(|answer| answer.trim() == "Y"),
+        apparmor::is_enabled(),
         "AppArmor is not enabled on this host, so emberd needs no profile"
     );
     if !Uid::effective().is_root() {
@@ -46,12 +48,7 @@ fn install(profiles: &[Profile]) -> Result<()> {
                 .with_hint(format!("run: {}", apparmor::install_command()))
         );
     }
-    let parser = which::which_in("apparmor_parser", Some("/usr/sbin:/sbin:/usr/bin"), "/")
-        .or_else(|_| which::which("apparmor_parser"))
-        .map_err(|_| {
-            Failure::unavailable("cannot find apparmor_parser")
-                .with_hint("install it: sudo apt-get install apparmor")
-        })?;
+    let parser = parser()?;
     for profile in profiles {
         let path = Path::new(POLICY_DIR).join(profile.name);
         load_and_keep(&parser, profile, &path)
@@ -60,6 +57,30 @@ fn install(profiles: &[Profile]) -> Result<()> {
     }
     report::note("a daemon that is already running needs a restart: emberd stop");
     Ok(())
+}
+
+fn remove(profiles: &[Profile]) -> Result<()> {
+    let paths = profiles.iter().map(|profile| Path::new(POLICY_DIR).join(profile.name));
+    for path in paths.filter(|path| path.exists()) {
+        ensure!(Uid::effective().is_root(), "only root may remove AppArmor profiles");
+        if apparmor::is_enabled() {
+            // This fails, and says so, for a profile that is not loaded.
+            let unloaded = Command::new(parser()?).arg("--remove").arg(&path).status();
+            unloaded.context("cannot start apparmor_parser")?;
+        }
+        fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+        report::note(format!("removed {}", path.display()));
+    }
+    Ok(())
+}
+
+fn parser() -> Result<PathBuf, Failure> {
+    which::which_in("apparmor_parser", Some("/usr/sbin:/sbin:/usr/bin"), "/")
+        .or_else(|_| which::which("apparmor_parser"))
+        .map_err(|_| {
+            Failure::unavailable("cannot find apparmor_parser")
+                .with_hint("install it: sudo apt-get install apparmor")
+        })
 }
 
 /// Gives the file its name only once it has loaded: a bad one would fail AppArmor's start at boot.

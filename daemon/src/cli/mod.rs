@@ -9,6 +9,7 @@ mod config;
 mod connect;
 mod env;
 mod image;
+mod manual;
 mod mcp;
 mod remote;
 mod repl;
@@ -19,6 +20,7 @@ mod sessions;
 mod status;
 mod stdio;
 mod stop;
+mod systemd;
 mod tether;
 
 use std::process::ExitCode;
@@ -68,6 +70,8 @@ enum Command {
     Apparmor(apparmor::Action),
     /// Print a completion script for a shell
     Completions(completions::Args),
+    /// Write a man page for each command
+    Manual(manual::Args),
 }
 
 /// Does what the command line asks.
@@ -103,6 +107,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Image(action) => block_on(image::run(action)),
         Command::Apparmor(action) => apparmor::run(action),
         Command::Completions(args) => completions::run(args),
+        Command::Manual(args) => manual::run(&args),
     }?;
     Ok(ExitCode::SUCCESS)
 }

@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::autostart::Starter;
 use super::config::Files;
+use super::systemd::{self, Activation};
 use super::{compare, connect, report};
 use crate::config::{self, Loaded, Sources};
 use crate::front::http;
@@ -40,18 +41,25 @@ pub(super) struct Args {
 pub(super) fn run(args: Args) -> Result<()> {
     let sources = args.files.into_sources();
     if !args.auto_started {
-        return daemon(&Sources { serve: true, ..sources }, None, || {});
+        let activation = Activation::adopt()?;
+        let sources = Sources { serve: true, flags: activation.flags()?, ..sources };
+        return daemon(&sources, None, activation, || {});
     }
     let (starter, lock) = Starter::detach()?;
     let mut starter = Some(starter);
     let mut tell = |started| starter.take().map_or((), |starter| starter.tell(&started));
     let sources = Sources { for_any_client: true, ..sources };
-    daemon(&sources, Some(lock), || tell(Ok(())))
+    daemon(&sources, Some(lock), Activation::default(), || tell(Ok(())))
         .inspect_err(|error| tell(Err(report::to_failure(error))))
 }
 
 /// `handed_lock` comes from the client that started this daemon, if one did.
-fn daemon(sources: &Sources, handed_lock: Option<OwnedFd>, on_ready: impl FnOnce()) -> Result<()> {
+fn daemon(
+    sources: &Sources,
+    handed_lock: Option<OwnedFd>,
+    activation: Activation,
+    on_ready: impl FnOnce(),
+) -> Result<()> {
     let loaded = config::load(sources)?;
     if handed_lock.is_some() {
         // Only now, since the client's relative paths start from its folder.
@@ -63,7 +71,7 @@ fn daemon(sources: &Sources, handed_lock: Option<OwnedFd>, on_ready: impl FnOnce
         tracing::warn!(%error, "cannot raise the limit on open files");
     }
     let runtime = tokio::runtime::Runtime::new()?;
-    let result = runtime.block_on(serve(&loaded, handed_lock, on_ready));
+    let result = runtime.block_on(serve(&loaded, handed_lock, activation, on_ready));
     runtime.shutdown_timeout(EXIT_GRACE);
     result
 }
@@ -71,6 +79,7 @@ fn daemon(sources: &Sources, handed_lock: Option<OwnedFd>, on_ready: impl FnOnce
 async fn serve(
     loaded: &Loaded,
     handed_lock: Option<OwnedFd>,
+    activation: Activation,
     on_ready: impl FnOnce(),
 ) -> Result<()> {
     let settings = &loaded.settings;
@@ -79,16 +88,24 @@ async fn serve(
         idle_exit: handed_lock.is_some().then_some(settings.idle_exit),
         settings: compare::published(loaded),
     };
-    let has_port = handed_lock.is_none();
+    let has_port = handed_lock.is_none() && activation.allows_a_port(loaded);
     let lock = match handed_lock {
         Some(descriptor) => SocketLock::inherit(descriptor, settings)?,
+        // Whoever holds it has lost the socket's name to systemd, and cannot be asked to leave.
+        None if activation.socket.is_some() => SocketLock::acquire(settings).await?,
         None => take_over(loaded).await?,
     };
-    let port = has_port.then(|| http::bind((settings.host, settings.port).into())).transpose()?;
+    let port = match activation.port {
+        Some(port) => Some(port.try_into()?),
+        None => has_port.then(|| http::bind((settings.host, settings.port).into())).transpose()?,
+    };
     let url =
         port.as_ref().map(|port| port.local_addr().map(|it| format!("http://{it}"))).transpose()?;
     let stopping = stop_on_signals()?;
-    let socket = BoundSocket::bind(settings, lock)?;
+    let socket = match activation.socket {
+        Some(listener) => BoundSocket::adopt(listener, settings, lock)?,
+        None => BoundSocket::bind(settings, lock)?,
+    };
 
     let mut start = pin!(Service::start(settings.clone()));
     let Some(service) = stopping.run_until_cancelled(&mut start).await else {
@@ -97,11 +114,13 @@ async fn serve(
         }
         bail!("stopped by a signal while starting");
     };
+    let service = service?;
     let on_ready = || {
         tracing::info!(socket = %settings.socket.display(), url, "listening");
+        systemd::report(&service, stopping.clone());
         on_ready();
     };
-    Ok(socket::serve((socket, port), service?, identity, stopping, on_ready).await?)
+    Ok(socket::serve((socket, port), service.clone(), identity, stopping.clone(), on_ready).await?)
 }
 
 /// Gets the socket's lock, stopping a daemon that a client started if one has it.

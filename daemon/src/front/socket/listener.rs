@@ -18,15 +18,23 @@ const BACKLOG: u32 = 4096;
 /// A socket that has its name and mode, and refuses connections until it is served.
 #[derive(Debug)]
 pub struct BoundSocket {
-    socket: UnixSocket,
+    socket: Socket,
     file: SocketFile,
 }
 
-/// Our socket's entry in its folder, which is removed on drop.
+#[derive(Debug)]
+enum Socket {
+    Own(UnixSocket),
+    /// It is listening already, and its clients wait.
+    Adopted(UnixListener),
+}
+
+/// Our socket's entry in its folder, which is removed on drop if we made it.
 #[derive(Debug)]
 pub(super) struct SocketFile {
     path: PathBuf,
     inode: u64,
+    is_own: bool,
     pub(super) group: Option<u32>,
     _lock: SocketLock,
 }
@@ -34,18 +42,42 @@ pub(super) struct SocketFile {
 impl BoundSocket {
     /// Binds the socket, in the place of one that a dead daemon left.
     pub fn bind(settings: &Settings, lock: SocketLock) -> Result<Self> {
-        let path = settings.socket.clone();
-        let group = settings.socket_group.as_deref().map(access::group_id).transpose()?;
-        let socket = remove_stale(&path)
-            .and_then(|()| bind(&path, group))
+        let path = &settings.socket;
+        let socket = remove_stale(path)
+            .and_then(|()| bind(path, group(settings)?))
             .with_context(|| format!("cannot listen on {}", path.display()))?;
-        let inode = fs::symlink_metadata(&path)?.ino();
-        Ok(Self { socket, file: SocketFile { path, inode, group, _lock: lock } })
+        Self::new(Socket::Own(socket), settings, lock)
+    }
+
+    /// Takes a socket that a service manager has made, and will keep.
+    pub fn adopt(
+        listener: std::os::unix::net::UnixListener,
+        settings: &Settings,
+        lock: SocketLock,
+    ) -> Result<Self> {
+        Self::new(Socket::Adopted(listener.try_into()?), settings, lock)
+    }
+
+    fn new(socket: Socket, settings: &Settings, lock: SocketLock) -> Result<Self> {
+        let path = settings.socket.clone();
+        let inode = fs::symlink_metadata(&path)
+            .with_context(|| format!("cannot find {}", path.display()))?
+            .ino();
+        let is_own = matches!(socket, Socket::Own(_));
+        let file = SocketFile { path, inode, is_own, group: group(settings)?, _lock: lock };
+        Ok(Self { socket, file })
     }
 
     pub(super) fn listen(self) -> io::Result<(UnixListener, SocketFile)> {
-        Ok((self.socket.listen(BACKLOG)?, self.file))
+        match self.socket {
+            Socket::Own(socket) => Ok((socket.listen(BACKLOG)?, self.file)),
+            Socket::Adopted(listener) => Ok((listener, self.file)),
+        }
     }
+}
+
+fn group(settings: &Settings) -> Result<Option<u32>> {
+    settings.socket_group.as_deref().map(access::group_id).transpose()
 }
 
 fn remove_stale(path: &Path) -> Result<()> {
@@ -77,7 +109,7 @@ impl SocketFile {
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        if self.exists() {
+        if self.is_own && self.exists() {
             let _ = fs::remove_file(&self.path);
         }
     }
