@@ -6,6 +6,7 @@ mod batch;
 mod cases;
 mod checks;
 mod cli;
+mod doctor;
 mod environments;
 mod fidelity;
 mod grants;

@@ -7,6 +7,7 @@ mod compare;
 mod completions;
 mod config;
 mod connect;
+mod doctor;
 mod env;
 mod image;
 mod manual;
@@ -57,6 +58,8 @@ enum Command {
     Sessions(sessions::Args),
     /// Stop the daemon
     Stop,
+    /// Check the host and the guards, and name the fix for each finding
+    Doctor(doctor::Args),
     /// Show the effective settings, and where each comes from
     Config(config::Args),
     /// Manage the cached environments of packages
@@ -97,6 +100,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Run(args) => return block_on(run::run(args)),
         Command::Batch(args) => return block_on(batch::run(args)),
         Command::Status(args) => return block_on(status::run(args)),
+        Command::Doctor(args) => return block_on(doctor::run(args)),
         Command::Repl(args) => return block_on(repl::run(args)),
         Command::Mcp(args) => block_on(mcp::run(args)),
         Command::Sessions(args) => block_on(sessions::run(args)),

@@ -1,0 +1,64 @@
+//! Holds a daemon's live containers against the benchmark.
+
+use anyhow::{Result, bail};
+use emberd_proto::Failure;
+use emberd_proto::socket::DaemonStatus;
+
+use super::benchmark::{ITEMS, Subject, Verdict};
+use super::failed;
+use super::finding::{Finding, Status};
+use crate::config::{Loaded, RuntimeChoice};
+use crate::runtime::engine;
+
+const REPLACE_IT: &str =
+    "emberd makes no such container: find what made or changed it, and remove it";
+
+pub(super) async fn examine(loaded: &Loaded, daemon: &DaemonStatus) -> Vec<Finding> {
+    match subjects(loaded, daemon).await {
+        Ok(subjects) => judge(&subjects),
+        Err(error) => vec![failed("containers", &error, "check that the engine is well")],
+    }
+}
+
+async fn subjects(loaded: &Loaded, daemon: &DaemonStatus) -> Result<Vec<Subject>> {
+    let refuse = |why: &str, hint: &str| Failure::invalid(why).with_hint(hint);
+    let choice = match daemon.runtime.as_str() {
+        _ if loaded.settings.url.is_some() => {
+            bail!(refuse("a remote daemon's cannot be inspected", "run this on its host"))
+        }
+        "docker" => RuntimeChoice::Docker,
+        "podman" => RuntimeChoice::Podman,
+        _ => bail!(refuse(
+            "the benchmark is for an engine's containers, and this daemon uses none",
+            "plain `emberd doctor` probes the embedded runtime's guards",
+        )),
+    };
+    let connection = engine::connect(choice).await?;
+    let engine = connection.api.info().await?;
+    let containers = connection.inspect_all(&loaded.settings.socket).await?;
+    if containers.is_empty() {
+        bail!(refuse("the daemon has none at present", "set `pool.size` to 1 or more"));
+    }
+    Ok(containers.into_iter().map(|container| Subject::new(&engine, container)).collect())
+}
+
+/// Each item is as bad as its worst container.
+fn judge(subjects: &[Subject]) -> Vec<Finding> {
+    let about = format!("{} inspected against the CIS Docker Benchmark 1.6.0", subjects.len());
+    let items = ITEMS.iter().map(|item| {
+        let check = format!("{} {}", item.number, item.name);
+        let verdicts = subjects.iter().map(|subject| ((item.judge)(subject), subject));
+        match verdicts.max_by_key(|(verdict, _)| *verdict).expect("there is a container") {
+            (Verdict::Inapplicable(why), _) => Finding::skip(&check, why),
+            (Verdict::Met, _) => Finding::ok(&check, item.wanted),
+            (Verdict::Deviates { why, fix }, _) => {
+                Finding::new(&check, Status::Warn, why, fix.map(Into::into))
+            }
+            (Verdict::Broken, subject) => {
+                let detail = format!("not so in {}: {}", subject.short_id(), item.wanted);
+                Finding::fail(&check, detail, REPLACE_IT)
+            }
+        }
+    });
+    [Finding::ok("containers", about)].into_iter().chain(items).collect()
+}
