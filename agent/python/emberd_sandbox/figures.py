@@ -83,7 +83,17 @@ def _send(form: bytes, data: bytes) -> None:
     if len(data) > _MAX_IMAGE:
         print("emberd: an image is over the limit of 8 MiB; save it as a file", file=sys.stderr)
     else:
+        _flush()
         _control.send(b"image", form, data)
+
+
+def _flush() -> None:
+    """Has the text that was printed before an image arrive before it."""
+    for stream in (sys.stdout, sys.stderr):
+        try:  # noqa: SIM105
+            stream.flush()
+        except (AttributeError, OSError, ValueError):
+            pass
 
 
 def _patch_matplotlib(module: Any) -> None:
