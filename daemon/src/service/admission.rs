@@ -2,6 +2,7 @@
 //!
 //! A request holds a core only while it computes. A free core goes to the caller who holds fewest,
 //! and there to a single run before a batch's. A cell never waits for one, but counts as holding it.
+//! Yet cells cannot stop runs altogether: a caller's first run takes a core that only a cell holds.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::pin::pin;
@@ -115,7 +116,8 @@ impl Place<'_> {
     pub(super) async fn await_core(&self, profile: &str) {
         let turn = {
             let mut cores = self.cores.lock();
-            let is_due = cores.held < cores.count || self.ticket.0 == Lane::Interactive;
+            let is_due =
+                self.ticket.0 == Lane::Interactive || cores.has_room_for(&cores.lines[self.owner]);
             let line = cores.line(self.owner);
             if is_due || line.holding.contains(&self.ticket) {
                 return cores.hold(self.owner, self.ticket);
@@ -175,9 +177,7 @@ impl Cores {
     fn release(&mut self, owner: &Owner, ticket: Ticket) {
         let was_held = self.line(owner).holding.remove(&ticket);
         self.held -= usize::from(was_held);
-        while self.held < self.count
-            && let Some((owner, ticket, grant)) = self.next_in_turn()
-        {
+        while let Some((owner, ticket, grant)) = self.next_in_turn() {
             self.hold(&owner, ticket);
             // A request that has stopped listening is about to drop its place.
             let _ = grant.send(());
@@ -185,10 +185,24 @@ impl Cores {
     }
 
     fn next_in_turn(&mut self) -> Option<(Owner, Ticket, oneshot::Sender<()>)> {
-        let lines = self.lines.iter_mut().filter(|(_, line)| !line.waiting.is_empty());
-        let (owner, line) = lines.min_by_key(|(_, line)| (line.holding.len(), line.last_served))?;
-        let (ticket, waiter) = line.waiting.pop_first()?;
-        Some((owner.clone(), ticket, waiter.grant))
+        let lines = self.lines.iter();
+        let due = lines.filter(|(_, line)| !line.waiting.is_empty() && self.has_room_for(line));
+        let owner = due.min_by_key(|(_, line)| (line.holding.len(), line.last_served))?.0.clone();
+        let (ticket, waiter) = self.line(&owner).waiting.pop_first()?;
+        Some((owner, ticket, waiter.grant))
+    }
+
+    /// Whether one more of `line`'s runs may compute.
+    fn has_room_for(&self, line: &Line) -> bool {
+        self.held < self.count
+            || line.runs() == 0 && self.lines.values().map(Line::runs).sum::<usize>() < self.count
+    }
+}
+
+impl Line {
+    /// The cores that it holds other than for cells.
+    fn runs(&self) -> usize {
+        self.holding.range((Lane::Single, 0)..).count()
     }
 }
 
@@ -221,11 +235,21 @@ mod tests {
                 .map(|lane| arrive(&admission, &ONE, lane));
         assert_eq!(holding([&first, &batch, &single, &cell]), [true, false, false, true]);
         drop(first);
-        assert_eq!(holding([&batch, &single]), [false, false]);
-        drop(cell);
         assert_eq!(holding([&batch, &single]), [false, true]);
         drop(single);
         assert_eq!(holding([&batch]), [true]);
+    }
+
+    #[test]
+    fn busy_cells_slow_runs_down_but_do_not_stop_them() {
+        let admission = Admission::with(2, 9);
+        let cells = [(); 2].map(|()| arrive(&admission, &ONE, Lane::Interactive));
+        let [first, second, third] = [(); 3].map(|()| arrive(&admission, &OTHER, Lane::Single));
+        assert_eq!(holding([&first, &second]), [true, false]);
+        drop(first);
+        assert_eq!(holding([&second, &third]), [true, false]);
+        drop(cells);
+        assert_eq!(holding([&third]), [true]);
     }
 
     #[test]
