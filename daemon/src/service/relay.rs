@@ -22,6 +22,8 @@ use crate::runtime::Container;
 const GRACE: Duration = Duration::from_secs(5);
 /// How long a client may pause while it sends files, and an agent take to return them.
 pub(super) const TRANSFER_TIME: Duration = Duration::from_mins(1);
+/// How long a client may keep one operation's output waiting, in all.
+const READING_TIME: Duration = Duration::from_mins(10);
 
 /// What an operation may do.
 pub(super) struct Terms<'a> {
@@ -83,7 +85,7 @@ pub(super) async fn relay(
         }
         pending::<()>().await;
     };
-    let mut delivery = Delivery::new(terms, &events);
+    let mut delivery = Delivery::new(terms, &events, &cancel);
     let ending = tokio::select! {
         biased;
         () = send_input => unreachable!("it never completes"),
@@ -104,7 +106,9 @@ pub(super) async fn relay(
         }
     };
     let answer = match answer {
-        Ok(report) => Ok(Report { outcome: delivery.finish(report.outcome).await, ..report }),
+        Ok(report) => {
+            delivery.finish(report.outcome).await.map(|outcome| Report { outcome, ..report })
+        }
         failed => failed,
     };
     Relayed { answer, is_sound }
@@ -147,6 +151,9 @@ enum Ending {
 struct Delivery<'a> {
     terms: &'a Terms<'a>,
     events: &'a mpsc::Sender<Event>,
+    cancel: &'a CancellationToken,
+    /// What is left of [`READING_TIME`], or `None` once the client has been given up.
+    patience: Option<Duration>,
     /// For stdout and stderr.
     caps: Option<[Cap; 2]>,
     deadline: Instant,
@@ -158,13 +165,19 @@ struct Delivery<'a> {
 }
 
 impl<'a> Delivery<'a> {
-    fn new(terms: &'a Terms<'a>, events: &'a mpsc::Sender<Event>) -> Self {
+    fn new(
+        terms: &'a Terms<'a>,
+        events: &'a mpsc::Sender<Event>,
+        cancel: &'a CancellationToken,
+    ) -> Self {
         let cap = || Cap::new(usize::try_from(terms.limits.output_bytes).unwrap_or(usize::MAX));
         let uploading =
             if terms.file_bytes.is_some() { 10 * TRANSFER_TIME } else { Duration::ZERO };
         Self {
             terms,
             events,
+            cancel,
+            patience: Some(READING_TIME),
             caps: (!terms.uncapped_output).then(|| [cap(), cap()]),
             deadline: Instant::now() + uploading + terms.budget.timeout + GRACE,
             is_uploading: terms.file_bytes.is_some(),
@@ -252,18 +265,22 @@ impl<'a> Delivery<'a> {
         }
     }
 
-    /// A client that reads slowly does not use up the agent's time.
+    /// A client that reads slowly does not use up the agent's time, but cannot keep a sandbox for ever.
     async fn send(&mut self, event: Event) {
-        if !matches!(&event, Event::Stdout(bytes) | Event::Stderr(bytes) if bytes.is_empty()) {
-            let began = Instant::now();
-            // A client that is gone has cancelled the operation.
-            let _ = self.terms.await_client(self.events.send(event)).await;
-            self.deadline += began.elapsed();
+        let is_empty = matches!(&event, Event::Stdout(it) | Event::Stderr(it) if it.is_empty());
+        let Some(patience) = self.patience.filter(|_| !is_empty) else { return };
+        let began = Instant::now();
+        // A client that is gone has cancelled the operation.
+        let sent = timeout(patience, self.terms.await_client(self.events.send(event))).await;
+        self.deadline += began.elapsed();
+        self.patience = sent.ok().map(|_| patience.saturating_sub(began.elapsed()));
+        if self.patience.is_none() {
+            self.cancel.cancel();
         }
     }
 
     /// Sends the output that was held back.
-    async fn finish(mut self, mut outcome: Outcome) -> Outcome {
+    async fn finish(mut self, mut outcome: Outcome) -> Result<Outcome, Failure> {
         let streams: [fn(Vec<u8>) -> Event; 2] = [Event::Stdout, Event::Stderr];
         for (cap, event) in self.caps.take().into_iter().flatten().zip(streams) {
             let (rest, truncated) = cap.finish();
@@ -276,6 +293,39 @@ impl<'a> Delivery<'a> {
             let value = self.terms.limits.output_bytes;
             outcome.limits_hit.push(LimitHit { limit: Limit::Output, value });
         }
-        outcome
+        let too_slow = || Failure::invalid(format!("the output went unread for {READING_TIME:?}"));
+        self.patience.map(|_| outcome).ok_or_else(too_slow)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_client_that_reads_at_a_trickle_is_given_up() {
+        let (timeout, memory_bytes) = (Duration::from_secs(1), 1);
+        let limits = Limits {
+            timeout,
+            memory_bytes,
+            millicpus: 1,
+            processes: 1,
+            disk_bytes: 1,
+            output_bytes: 1,
+        };
+        let budget = Budget { timeout, cpu_timeout: None, memory_bytes };
+        let terms = Terms { budget, limits, uncapped_output: true, file_bytes: None, place: None };
+        let ((events, mut client), cancel) = (mpsc::channel(1), CancellationToken::new());
+        tokio::spawn(async move {
+            while client.recv().await.is_some() {
+                tokio::time::sleep(Duration::from_secs(7)).await;
+            }
+        });
+        let (mut delivery, began) = (Delivery::new(&terms, &events, &cancel), Instant::now());
+        for _ in 0..1000 {
+            delivery.send(Event::Stdout(vec![0])).await;
+        }
+        assert!(cancel.is_cancelled() && began.elapsed() <= READING_TIME + timeout);
+        assert!(delivery.finish(Outcome::new(Status::Ok)).await.is_err());
     }
 }
