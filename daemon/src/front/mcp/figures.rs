@@ -4,6 +4,7 @@ use std::io::Cursor;
 
 use image::codecs::jpeg::JpegEncoder;
 use image::{DynamicImage, ImageFormat, ImageReader, Limits, Rgb, RgbImage};
+use tokio::sync::Semaphore;
 
 /// The bytes of all of a reply's figures. In base64, and with its text, that is under 1 MB.
 const BUDGET: usize = 540_000;
@@ -14,6 +15,9 @@ const MIN_SIDE: u32 = 64;
 /// The bytes come from a sandbox, and a small file can claim a huge picture.
 const MAX_DECODED_BYTES: u64 = 128 << 20;
 const JPEG_QUALITY: u8 = 85;
+
+/// Each decoding may take [`MAX_DECODED_BYTES`] and a core.
+static DECODERS: Semaphore = Semaphore::const_new(2);
 
 pub(super) struct Figure {
     pub(super) format: ImageFormat,
@@ -28,7 +32,10 @@ pub(super) async fn fit(mut images: Vec<Vec<u8>>) -> Vec<Option<Figure>> {
     if images.is_empty() {
         return Vec::new();
     }
+    let turn = DECODERS.acquire().await;
     let fit_all = move || {
+        // The work goes on though the request be cancelled.
+        let _turn = turn;
         let (mut left, mut count) = (BUDGET, images.len());
         let fit_next = |data| {
             let figure = fit_one(data, left / count);

@@ -5,6 +5,7 @@ use emberd_proto::Failure;
 use emberd_proto::units::MIB;
 use serde::Deserialize;
 use serde_json::json;
+use tokio::sync::Semaphore;
 
 use super::Answer;
 use crate::front::mcp::arguments::{Arguments, relative};
@@ -16,6 +17,9 @@ use crate::front::mcp::{figures, resources, text};
 pub(in crate::front::mcp) const MAX_BASE64_PAGE: usize = 256 << 10;
 const MAX_TEXT_PAGE: usize = 64 << 10;
 const MAX_PICTURE: u64 = 32 * MIB;
+
+/// Each may hold [`MAX_PICTURE`] while it waits to be scaled.
+static PICTURE_READERS: Semaphore = Semaphore::const_new(4);
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -55,6 +59,7 @@ pub(super) async fn read(call: &Call, mut arguments: Arguments) -> Answer {
     let mut fields = json!({"sandbox_id": id, "path": path, "size": size, "uri": uri});
     let may_be_picture = encoding.is_none() && offset == 0 && size <= MAX_PICTURE;
     if may_be_picture && image::guess_format(&part.bytes).is_ok() {
+        let _turn = PICTURE_READERS.acquire().await;
         let whole = call.read(id, path.as_bytes(), 0..MAX_PICTURE).await?.bytes;
         if let Some(figure) = figures::fit(vec![whole]).await.pop().flatten() {
             fields["image"] = json!({"width": figure.width, "height": figure.height});
