@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result, ensure};
 use emberd_proto::link::paths;
-use rustix::fs::CWD;
-use rustix::mount::{self, MoveMountFlags, OpenTreeFlags};
+use rustix::fs::{CWD, stat};
+use rustix::mount::{self, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::mounts;
@@ -15,6 +15,8 @@ use crate::mounts;
 pub(crate) struct Store {
     folder: File,
     own_namespace: File,
+    /// The inode of the environment that the container was made with.
+    base: u64,
 }
 
 impl Store {
@@ -25,7 +27,8 @@ impl Store {
             folder => folder?,
         };
         mounts::mask(paths::STORE)?;
-        Ok(Some(Self { folder, own_namespace: File::open("/proc/self/ns/mnt")? }))
+        let base = stat(paths::ENVIRONMENT)?.st_ino;
+        Ok(Some(Self { folder, own_namespace: File::open("/proc/self/ns/mnt")?, base }))
     }
 
     /// Enters a sandbox's mount `namespace`, and mounts an environment there. The copy is
@@ -35,6 +38,10 @@ impl Store {
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         let tree = mount::open_tree(&self.folder, name, flags).context("no such environment")?;
         enter(namespace).context("cannot enter the sandbox")?;
+        // The daemon may now remove the last one, which would take any mount on top with it.
+        if stat(paths::ENVIRONMENT)?.st_ino != self.base {
+            mount::unmount(paths::ENVIRONMENT, UnmountFlags::DETACH)?;
+        }
         let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
         mount::move_mount(tree, "", CWD, paths::ENVIRONMENT, flags)
             .context("cannot mount the environment")

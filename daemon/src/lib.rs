@@ -6,7 +6,7 @@
 //! - `pool`: the life cycle of containers
 //! - `runtime`: containers, from an engine or from namespaces
 //!
-//! `config`, `egress`, `json` and `telemetry` stand beside them.
+//! `config`, `egress`, `json`, `ration` and `telemetry` stand beside them.
 
 pub mod cli;
 pub mod config;
@@ -15,6 +15,7 @@ pub mod environments;
 pub mod front;
 pub mod json;
 pub mod pool;
+pub mod ration;
 pub mod runtime;
 pub mod service;
 pub mod telemetry;

@@ -71,6 +71,8 @@ fn a_batch_that_is_wrong_as_a_whole_is_refused() {
         (json!({"code": "", "inputs": [""], "profile": "nil"}), 400, "there is no profile"),
         (json!({"runs": [{"code": ""}, {}]}), 400, "in `runs[1]`: missing field `code`"),
         (json!({"code": "", "inputs": vec![""; 100_001]}), 413, "limit of 100000"),
+        // Counted before any is looked at.
+        (json!({"runs": vec![0; 100_001]}), 413, "limit of 100000"),
     ] {
         let message = shared().http().post(BATCH, &batch).refused(status);
         assert!(message.contains(expected), "{message}");

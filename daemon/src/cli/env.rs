@@ -100,7 +100,10 @@ fn refresh(store: &Store, ids: &[String]) -> Result<()> {
 }
 
 fn export(store: &Store, file: &Path, ids: &[String]) -> Result<()> {
-    let ids = select(store.list()?.into_iter().map(|listed| listed.id).collect(), ids)?;
+    let (records, listed) = (store.records()?, store.list()?);
+    // No request would find one that a refresh has left behind.
+    let is_current = |id: &String| records.iter().any(|(_, record)| record.environment == *id);
+    let ids = select(listed.into_iter().map(|it| it.id).filter(is_current).collect(), ids)?;
     ensure!(
         !ids.is_empty(),
         "there is no environment; `emberd run --profile data -c ''` builds one"

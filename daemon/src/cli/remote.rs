@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use url::{Position, Url};
 
 use crate::config::Secret;
-use crate::front::http::{FRAMES_PATH, FRAMES_PROTOCOL};
+use crate::front::http::{FRAMES_PATH, FRAMES_PROTOCOL, keep_alive};
 
 const CONNECT_TIME: Duration = Duration::from_secs(30);
 const MAX_REFUSAL_BYTES: usize = 64 << 10;
@@ -30,13 +30,15 @@ pub(super) async fn connect(url: &str, key: Option<&Secret>) -> Result<Client> {
 
 async fn open(url: &str, key: Option<&Secret>) -> Result<Client> {
     let url = Url::parse(&format!("{url}{FRAMES_PATH}"))?;
+    if url.scheme() == "https" {
+        let hint = "use http:// through a tunnel, such as `ssh -L 16010:localhost:16010 HOST`";
+        bail!(Failure::invalid("the commands do not speak TLS").with_hint(hint));
+    }
     let host = url.host_str().context("the URL has no host")?.trim_matches(['[', ']']);
     let port = url.port_or_known_default().context("the URL has no port")?;
     let stream = TcpStream::connect((host, port)).await?;
     stream.set_nodelay(true)?;
-    if url.scheme() == "https" {
-        bail!("this build has no TLS");
-    }
+    keep_alive(&stream)?;
     switch(stream, &url, key).await
 }
 

@@ -65,6 +65,8 @@ pub struct KeySettings {
     pub concurrency: Option<usize>,
     /// Requests a minute.
     pub rate: Option<u32>,
+    /// Live sessions.
+    pub sessions: Option<usize>,
 }
 
 /// Text that never prints.
@@ -162,7 +164,13 @@ pub struct Limits {
 impl Settings {
     /// `api_key` and the named keys, each under the name of its setting.
     pub fn all_keys(&self) -> impl Iterator<Item = (String, KeySettings)> {
-        let unlimited = |key| KeySettings { key, profiles: None, concurrency: None, rate: None };
+        let unlimited = |key| KeySettings {
+            key,
+            profiles: None,
+            concurrency: None,
+            rate: None,
+            sessions: None,
+        };
         let plain = self.api_key.clone().map(|key| ("api_key".to_owned(), unlimited(key)));
         let named = self.keys.iter().map(|(name, key)| (format!("keys.{name}"), key.clone()));
         plain.into_iter().chain(named)

@@ -125,6 +125,7 @@ fn named_key(from: &mut Reader, name: String) -> Result<(String, KeySettings), F
         profiles: from.optional(row(key("profiles"), Local, kinds::PROFILES))?,
         concurrency: from.optional(row(key("concurrency"), Local, kinds::count::<_, 1, 100_000>()))?,
         rate: from.optional(row(key("rate"), Local, kinds::count::<_, 1, 100_000_000>()))?,
+        sessions: from.optional(row(key("sessions"), Local, kinds::count::<_, 0, 100_000>()))?,
     };
     Ok((name, settings))
 }

@@ -3,12 +3,12 @@
 //! ```text
 //! emberd-environments.json   the format's version, the records and the locks
 //! trees/ID/…                 each environment
-//! tools/…                    uv and ruff, whose hashes are checked when they are used
+//! tools/…                    uv and ruff, of which only the pinned releases are imported
 //! end                        shows that nothing was cut off
 //! ```
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{Read, Write};
 use std::path::{Component, Path};
 
@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::requirements::Requirements;
 use super::store::{self, Record, Store};
+use super::tools::{self, Tool};
 use super::tree;
 
 const FORMAT: u64 = 1;
@@ -32,7 +33,7 @@ struct Contents {
     locks: BTreeMap<String, String>,
 }
 
-/// Writes the environments with these `ids`.
+/// Writes the environments with these `ids`, and the records that name them.
 pub fn export(store: &Store, ids: &[String], output: impl Write) -> Result<()> {
     let mut records: BTreeMap<_, _> = store.records()?.into_iter().collect();
     records.retain(|_, record| ids.contains(&record.environment));
@@ -47,10 +48,10 @@ pub fn export(store: &Store, ids: &[String], output: impl Write) -> Result<()> {
         let held = store.hold(id).with_context(|| format!("{id} has been removed"))?;
         archive.append_dir_all(format!("trees/{id}"), &held.path)?;
     }
-    for tool in fs::read_dir(store.tools()).into_iter().flatten() {
-        let tool = tool?;
-        let name = Path::new("tools").join(tool.file_name());
-        archive.append_file(name, &mut File::open(tool.path())?)?;
+    for name in Tool::ALL.map(Tool::file_name) {
+        if let Ok(mut program) = File::open(store.tools().join(&name)) {
+            archive.append_file(Path::new(store::TOOLS).join(name), &mut program)?;
+        }
     }
     append(&mut archive, END, b"")?;
     Ok(archive.into_inner()?.flush()?)
@@ -76,30 +77,52 @@ pub fn import(store: &Store, input: impl Read) -> Result<usize> {
     }
     ensure!(scratch.path().join(END).exists(), "it is cut short");
 
+    let locks = checked_locks(store, &contents)?;
+    let programs = checked_tools(&scratch.path().join(store::TOOLS))?;
+
     let mut held = Vec::new();
-    for (id, lock) in &contents.locks {
+    for (id, lock) in &locks {
         held.push(store.commit(id, &scratch.path().join("trees").join(id))?);
-        store.write_lock(id, &Requirements::parse([lock])?)?;
+        store.write_lock(id, lock)?;
     }
     contents.records.iter().try_for_each(|(key, record)| store.write_record(key, record))?;
-    fs::create_dir_all(store.tools())?;
-    for tool in fs::read_dir(scratch.path().join("tools")).into_iter().flatten() {
-        let tool = tool?;
-        fs::rename(tool.path(), store.tools().join(tool.file_name()))?;
+    for (name, program) in programs {
+        tools::place(&program, &store.tools().join(name))?;
     }
     Ok(held.len())
+}
+
+/// The lock of each environment that a record names, which must be the one that its id stands for.
+/// A record may replace another only as a new answer to the same request.
+fn checked_locks(store: &Store, contents: &Contents) -> Result<BTreeMap<String, Requirements>> {
+    let check = |(key, record): (&String, &Record)| {
+        let Record { environment: id, python, requirements, .. } = record;
+        let lock = contents.locks.get(id).filter(|_| store::is_name(key));
+        let lock = Requirements::parse([lock.context("it is damaged")?])?;
+        ensure!(*id == store::id_of(python, &lock), "the lock of {id:?} has been changed");
+        let is_other = |old: Record| old.python != *python || old.requirements != *requirements;
+        ensure!(!store.record(key).is_some_and(is_other), "the record {key} is another request's");
+        Ok((id.clone(), lock))
+    };
+    contents.records.iter().map(check).collect()
+}
+
+/// The pinned programs in `folder`, by name. They run on the host, so nothing else is taken.
+fn checked_tools(folder: &Path) -> Result<Vec<(String, Vec<u8>)>> {
+    let present = Tool::ALL.into_iter().filter(|tool| folder.join(tool.file_name()).exists());
+    let check = |tool: Tool| {
+        let name = tool.file_name();
+        let program = tool.read(&folder.join(&name));
+        Ok((name.clone(), program.with_context(|| format!("its {name} lacks the pinned hash"))?))
+    };
+    present.map(check).collect()
 }
 
 fn read_contents(entry: impl Read) -> Result<Contents> {
     let json: serde_json::Value = serde_json::from_reader(entry).context("it is damaged")?;
     let format = &json["format"];
     ensure!(*format == FORMAT, "its format is version {format}, and this emberd reads {FORMAT}");
-    let contents: Contents = serde_json::from_value(json).context("it is damaged")?;
-    let is_sound =
-        contents.locks.keys().chain(contents.records.keys()).all(|it| store::is_name(it))
-            && contents.records.values().all(|it| contents.locks.contains_key(&it.environment));
-    ensure!(is_sound, "it is damaged");
-    Ok(contents)
+    serde_json::from_value(json).context("it is damaged")
 }
 
 fn unpack(entry: tar::Entry<impl Read>, folder: &Path) -> Result<()> {

@@ -8,11 +8,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use emberd_proto::units::Size;
-use sha2::{Digest, Sha256};
 use tokio::task::spawn_blocking;
 
 use super::requirements::Requirements;
-use super::store::{self, Held, OWN_FOLDER, Record};
+use super::store::{self, Held, OWN_FOLDER, Record, SIZE_FILE};
 use super::target::{Identity, Target};
 use super::uv::{self, Uv};
 use super::{Environment, Environments, Progress, Tool, source, tree};
@@ -55,8 +54,9 @@ impl Build {
 
         let lock = self.lock(&uv).await?;
         let python = self.target.identity().await?;
-        let id = store::name_of(&[&python.name, &lock.to_string()]);
-        let from_source = keep_locked_wheels(&uv.wheels, &lock)?;
+        let id = store::id_of(&python.name, &lock);
+        let locked = lock.clone();
+        let from_source = in_tree(&uv.wheels, move |it| keep_locked_wheels(it, &locked)).await?;
         let held = match store.hold(&id) {
             Some(held) => held,
             None => self.make(&uv, python, &id, &lock).await?,
@@ -96,29 +96,54 @@ impl Build {
     ) -> Result<Held> {
         let root = uv.folder.join("tree");
         tree::make_folder(&root.join(&python.site))?;
-        let count = lock.iter().count();
+        let foundation = self.foundation(lock)?;
+        let lacking: Requirements = match &foundation {
+            Some((_, had)) => {
+                lock.iter().filter(|it| !had.iter().any(|had| had == *it)).cloned().collect()
+            }
+            None => lock.clone(),
+        };
+        let count = lacking.iter().count();
         self.progress
             .say(format!("installing {count} package{}", if count == 1 { "" } else { "s" }));
-        uv.install(lock, &root).await?;
+        uv.install(&lacking, &root).await?;
 
         let (tag, wheels) = (python.cache_tag.clone(), uv.wheels.clone());
         let (base, most) = (self.base.clone(), self.environments.settings.store_bytes);
         let sources = in_tree(&root, move |root| {
-            let size = Size(tree::size(root));
-            ensure!(size.0 <= most, "it takes {size}, and `packages.store_size` is {}", Size(most));
             ensure!(!root.join(OWN_FOLDER).exists(), "a package installs a folder {OWN_FOLDER}");
             tree::sanitise(root)?;
             tree::link(&wheels, &root.join(WHEELS))?;
-            Ok(tree::share_with(root, base.as_deref().map(Environment::path), &tag)?)
+            let sources = tree::share_with(root, base.as_deref().map(Environment::path), &tag)?;
+            if let Some((base, _)) = foundation {
+                let replaced =
+                    sources.iter().map(|it| tree::bytecode_of(it, &tag)).collect::<HashSet<_>>();
+                let is_inherited = |name: &Path| {
+                    !name.starts_with(WHEELS) && name != SIZE_FILE && !replaced.contains(name)
+                };
+                tree::fill_from(base.path(), root, is_inherited)?;
+            }
+            let size = Size(tree::size(root));
+            ensure!(size.0 <= most, "it takes {size}, and `packages.store_size` is {}", Size(most));
+            Ok(sources)
         });
         self.compile(&root, python, sources.await?).await.context("cannot compile its modules")?;
         if lock.iter().any(|locked| locked.name == "matplotlib")
+            && !root.join(FONT_CACHE).exists()
             && let Err(error) = self.list_fonts(&root, python).await
         {
             tracing::warn!("matplotlib will list its fonts in each sandbox: {error:#}");
         }
         let (store, id) = (self.environments.store.clone(), id.to_owned());
         in_tree(&root, move |root| store.commit(&id, root)).await
+    }
+
+    /// The base and its lock, where `lock` only adds to that. The rest need then not be installed.
+    fn foundation(&self, lock: &Requirements) -> Result<Option<(Arc<Environment>, Requirements)>> {
+        let Some(base) = self.base.clone() else { return Ok(None) };
+        let had = self.environments.store.lock(base.id())?;
+        let is_kept = had.iter().all(|old| lock.iter().any(|new| new == old));
+        Ok(is_kept.then_some((base, had)))
     }
 
     /// No package's code runs in this chore, which is why other environments can reuse its output.
@@ -142,8 +167,9 @@ impl Build {
         let workshop = self.target.workshop.clone().showing(root, STAGE);
         let archive = workshop.run(include_str!("python/list_fonts.py"), b"").await?;
         let mut names = 0..1;
-        let is_the_list = |name: &Path| is_file_named(name, "json") && names.next().is_some();
-        tree::unpack(archive.take(16 << 20), &root.join(FONT_CACHE), is_the_list)?;
+        let is_the_list = move |name: &Path| is_file_named(name, "json") && names.next().is_some();
+        let unpack = move |cache: &Path| tree::unpack(archive.take(16 << 20), cache, is_the_list);
+        in_tree(&root.join(FONT_CACHE), unpack).await?;
         let site = root.join(&python.site);
         tree::write(&site.join("_emberd_fonts.py"), &include_bytes!("python/use_fonts.py")[..])?;
         Ok(tree::write(&site.join("_emberd_fonts.pth"), &b"import _emberd_fonts\n"[..])?)
@@ -160,7 +186,7 @@ fn keep_locked_wheels(folder: &Path, lock: &Requirements) -> Result<bool> {
     let mut any = false;
     for entry in fs::read_dir(folder)? {
         let path = entry?.path();
-        let hash = format!("sha256:{}", hex::encode(Sha256::digest(fs::read(&path)?)));
+        let hash = format!("sha256:{}", hex::encode(tree::digest(&path)?));
         if lock.iter().any(|locked| locked.hashes.contains(&hash)) {
             any = true;
         } else {
@@ -171,7 +197,7 @@ fn keep_locked_wheels(folder: &Path, lock: &Requirements) -> Result<bool> {
 }
 
 /// Works through a tree's files, off the threads that serve requests.
-async fn in_tree<T: Send + 'static>(
+pub(super) async fn in_tree<T: Send + 'static>(
     root: &Path,
     work: impl FnOnce(&Path) -> Result<T> + Send + 'static,
 ) -> Result<T> {

@@ -29,10 +29,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use emberd_proto::{Event, Failure, FailureKind};
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -46,9 +46,12 @@ pub use self::target::Target;
 pub use self::tools::{Tool, Tools};
 use self::workshop::Workshop;
 use crate::config::Packages;
+use crate::pool::Owner;
+use crate::ration::Ration;
 use crate::runtime::{Blueprint, Runtime};
 
-const PARALLEL_BUILDS: usize = 4;
+const PARALLEL_BUILDS: u32 = 4;
+/// For each owner.
 const MAX_WAITING_BUILDS: usize = 64;
 /// How long a build goes without a word.
 const QUIET_TIME: Duration = Duration::from_secs(10);
@@ -69,9 +72,9 @@ pub struct Environments {
     pub tools: Tools,
     pub store: Store,
     settings: Packages,
-    /// The builds in progress, by key.
-    builds: Mutex<HashMap<String, watch::Receiver<State>>>,
-    turns: Semaphore,
+    /// The builds in progress, by key, each with the first to ask for it.
+    builds: Mutex<HashMap<String, (Owner, watch::Receiver<State>)>>,
+    turns: Ration,
     stopping: CancellationToken,
 }
 
@@ -110,7 +113,7 @@ impl Environments {
             store,
             settings: settings.clone(),
             builds: Mutex::default(),
-            turns: Semaphore::new(PARALLEL_BUILDS),
+            turns: Ration::new(PARALLEL_BUILDS),
             stopping: CancellationToken::new(),
         }))
     }
@@ -136,6 +139,7 @@ impl Environments {
     /// A build goes on even if all who wait for it leave.
     pub async fn get(
         self: &Arc<Self>,
+        owner: &Owner,
         target: &Arc<Target>,
         base: Option<Arc<Environment>>,
         added: &Requirements,
@@ -152,17 +156,20 @@ impl Environments {
         }
         let state = {
             let mut builds = self.builds.lock();
-            if let Some(state) = builds.get(&key) {
+            if let Some((_, state)) = builds.get(&key) {
                 state.clone()
-            } else if builds.len() >= MAX_WAITING_BUILDS {
+            } else if builds.values().filter(|(asker, _)| asker == owner).count()
+                >= MAX_WAITING_BUILDS
+            {
                 let message = format!("{MAX_WAITING_BUILDS} environments are waiting to be built");
                 return Err(Failure::new(FailureKind::Busy, message));
             } else {
                 let (progress, state) = watch::channel(State::Working("waiting to build".into()));
-                builds.insert(key.clone(), state.clone());
+                builds.insert(key.clone(), (owner.clone(), state.clone()));
                 let (environments, target) = (self.clone(), target.clone());
                 let progress = Progress(progress);
-                tokio::spawn(conduct(Build { environments, target, key, wanted, base, progress }));
+                let build = Build { environments, target, key, wanted, base, progress };
+                tokio::spawn(conduct(build, owner.clone()));
                 state
             }
         };
@@ -173,7 +180,7 @@ impl Environments {
     pub async fn stop(&self) {
         self.stopping.cancel();
         let builds: Vec<_> = self.builds.lock().values().cloned().collect();
-        for mut state in builds {
+        for (_, mut state) in builds {
             let _ = state.wait_for(|state| matches!(state, State::Done(_))).await;
         }
     }
@@ -192,14 +199,13 @@ impl Target {
 }
 
 /// Sees a build through, and tells the result.
-async fn conduct(build: Build) {
+async fn conduct(build: Build, owner: Owner) {
     let Build { environments, key, wanted, progress, .. } = &build;
-    let (began, limit) = (Instant::now(), environments.settings.build_timeout);
+    let began = Instant::now();
     let built = tokio::select! {
         biased;
         () = environments.stopping.cancelled() => Err(Failure::unavailable("the daemon is stopping").into()),
-        () = sleep(limit) => Err(anyhow::anyhow!("it took over `packages.build_timeout`, {limit:?}")),
-        built = in_turn(&build) => built,
+        built = in_turn(&build, &owner) => built,
     };
     let outcome = if built.is_ok() { "built" } else { "failed" };
     metrics::counter!("emberd_environment_builds_total", "outcome" => outcome).increment(1);
@@ -212,6 +218,7 @@ async fn conduct(build: Build) {
             error.context(format!("cannot install {requirements}")),
         ),
     });
+    let built = built.map_err(|why| Failure { message: host::without_tokens(&why.message), ..why });
     let (store, most) = (environments.store.clone(), environments.settings.store_bytes);
     if let Ok(Err(error)) = tokio::task::spawn_blocking(move || store.shrink_to(most)).await {
         tracing::warn!("cannot shrink the package store: {error}");
@@ -220,9 +227,10 @@ async fn conduct(build: Build) {
     progress.0.send_replace(State::Done(built));
 }
 
-/// Builds once no other daemon is building the same, and few enough builds are running here.
-async fn in_turn(build: &Build) -> Result<Arc<Environment>> {
+/// Builds once few enough builds are running here, and no other daemon is building the same.
+async fn in_turn(build: &Build, owner: &Owner) -> Result<Arc<Environment>> {
     let Build { environments, key, wanted, .. } = build;
+    let _turn = environments.turns.take(owner, 1).await;
     let _claim = loop {
         match environments.store.try_claim(key)? {
             Some(claim) => break claim,
@@ -232,8 +240,11 @@ async fn in_turn(build: &Build) -> Result<Arc<Environment>> {
     if let Some(environment) = environments.cached(key, wanted) {
         return Ok(environment);
     }
-    let _turn = environments.turns.acquire().await?;
-    let (tree, record) = build.run().await?;
+    let limit = environments.settings.build_timeout;
+    let Ok(built) = timeout(limit, build.run()).await else {
+        bail!("it took over `packages.build_timeout`, {limit:?}")
+    };
+    let (tree, record) = built?;
     environments.store.write_record(key, &record)?;
     Ok(Arc::new(Environment { tree, key: key.clone(), record, requirements: wanted.clone() }))
 }

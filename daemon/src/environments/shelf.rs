@@ -29,8 +29,8 @@ pub struct Shelf {
     /// Absent where the agent mounts.
     own_folder: Option<Scratch>,
     store: Store,
-    /// What the present sandbox was given. Its loaded modules may still need the earlier ones.
-    attached: Mutex<Vec<Arc<Environment>>>,
+    /// What the present sandbox was last given. Files that it has open outlive the earlier ones.
+    attached: Mutex<Option<Arc<Environment>>>,
 }
 
 impl Shelf {
@@ -55,7 +55,7 @@ impl Shelf {
 
     /// What the sandbox sees now.
     pub fn current(&self) -> Option<Arc<Environment>> {
-        self.attached.lock().last().or(self.base()).cloned()
+        self.attached.lock().as_ref().or(self.base()).cloned()
     }
 
     pub fn mounts(&self) -> Vec<Mount> {
@@ -80,29 +80,22 @@ impl Shelf {
     ) -> Result<(), Failure> {
         if self.current().is_some_and(|current| current.id() == environment.id()) {
             // The files are the same, though what was asked of them may not be.
-            self.attached.lock().pop();
         } else if let Some(folder) = self.links() {
-            let environment = environment.clone();
-            let copy = move || {
-                let copy = folder.join(environment.id());
-                if !copy.exists() {
-                    tree::link(environment.path(), &copy)?;
-                }
-                point(&folder, &environment, Path::new(environment.id()))
-            };
+            let (old, new) = (self.attached.lock().clone(), environment.clone());
+            let copy = move || replace_copy(&folder, old.as_deref(), &new);
             let copied = tokio::task::spawn_blocking(copy).await.map_err(Failure::internal)?;
             copied
                 .map_err(|error| Failure::internal(format!("cannot attach packages: {error}")))?;
         } else {
             container.attach(environment.id()).await?;
         }
-        self.attached.lock().push(environment.clone());
+        *self.attached.lock() = Some(environment.clone());
         Ok(())
     }
 
     /// For when the sandbox is gone, and its mounts with it.
     pub fn clear(&self) {
-        self.attached.lock().clear();
+        self.attached.lock().take();
     }
 
     fn links(&self) -> Option<PathBuf> {
@@ -110,12 +103,30 @@ impl Shelf {
     }
 }
 
+/// Puts a copy of `new` in `folder`, in the place of any of `old`.
+fn replace_copy(folder: &Path, old: Option<&Environment>, new: &Environment) -> io::Result<()> {
+    let copy = folder.join(new.id());
+    let _ = fs::remove_dir_all(&copy);
+    tree::link(new.path(), &copy)?;
+    point(folder, new, Path::new(new.id()))?;
+    if let Some(old) = old.map(|old| folder.join(old.id())).filter(|old| old.exists()) {
+        fs::remove_dir_all(&old)?;
+        // A loaded module may have resolved its own path.
+        std::os::unix::fs::symlink(".", old)?;
+    }
+    Ok(())
+}
+
 /// Points the links in `folder` at `environment`, which the container sees as `seen`.
 fn point(folder: &Path, environment: &Environment, seen: &Path) -> io::Result<()> {
     let new = folder.join("new");
-    for part in PARTS.iter().filter(|part| environment.path().join(part).exists()) {
-        std::os::unix::fs::symlink(seen.join(part), &new)?;
-        fs::rename(&new, folder.join(part))?;
+    for part in PARTS {
+        if environment.path().join(part).exists() {
+            std::os::unix::fs::symlink(seen.join(part), &new)?;
+            fs::rename(&new, folder.join(part))?;
+        } else {
+            let _ = fs::remove_file(folder.join(part));
+        }
     }
     Ok(())
 }

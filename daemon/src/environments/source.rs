@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::json;
 use url::Url;
 
-use super::build::{Build, is_file_named};
+use super::build::{Build, in_tree, is_file_named};
 use super::target::UV;
 use super::tree;
 use super::uv::Uv;
@@ -39,7 +39,7 @@ pub(super) async fn build_wheels(
         Index::Url(url) => {
             let url = Url::parse(url.expose())?;
             ensure!(
-                url.username().is_empty() && url.password().is_none(),
+                url.username().is_empty() && url.password().is_none() && url.query().is_none(),
                 "{why}\nnothing is built from source, since its code could read the index's password"
             );
             workshop.blueprint.network = index_hosts(&url).await?;
@@ -58,7 +58,8 @@ pub(super) async fn build_wheels(
     let built = uv.folder.join("built");
     let mut names = 0..MAX_WHEELS;
     tree::make_folder(&built)?;
-    tree::unpack(archive, &built, |name| is_file_named(name, "whl") && names.next().is_some())?;
+    let is_wheel = move |name: &Path| is_file_named(name, "whl") && names.next().is_some();
+    in_tree(&built, move |built| tree::unpack(archive, built, is_wheel)).await?;
     for entry in tree::entries(&built) {
         let (name, _) = entry?;
         // A wheel that the base has is in its lock, by its hash.

@@ -27,7 +27,7 @@ use super::tree;
 
 /// Within a tree.
 pub(super) const OWN_FOLDER: &str = ".emberd";
-const SIZE_FILE: &str = ".emberd/size";
+pub(super) const SIZE_FILE: &str = ".emberd/size";
 /// Beside `v1`, since programs have no format of ours.
 pub(super) const TOOLS: &str = "tools";
 const NAME_LENGTH: usize = 32;
@@ -69,6 +69,11 @@ pub struct Listed {
 /// A name for `parts` that nobody can make other parts have.
 pub(super) fn name_of(parts: &[&str]) -> String {
     hex::encode(Sha256::digest(parts.join("\0")))[..NAME_LENGTH].to_owned()
+}
+
+/// The name of the environment that has `lock` for the Python of this name.
+pub(super) fn id_of(python: &str, lock: &Requirements) -> String {
+    name_of(&[python, &lock.to_string()])
 }
 
 pub(super) fn is_name(text: &str) -> bool {

@@ -45,6 +45,27 @@ const RUFF: Pin = Pin {
     aarch64: "2e7658822b34ce218b3c0f8127734a422b1ae401ddda8853b11174a952753e20",
 };
 
+impl Tool {
+    pub(super) const ALL: [Self; 2] = [Self::Uv, Self::Ruff];
+
+    fn pin(self) -> &'static Pin {
+        match self {
+            Self::Uv => &UV,
+            Self::Ruff => &RUFF,
+        }
+    }
+
+    /// Its name among the store's tools.
+    pub(super) fn file_name(self) -> String {
+        format!("{}-{}", self.pin().name, self.pin().version)
+    }
+
+    /// The program at `path`, if it is the pinned one.
+    pub(super) fn read(self, path: &Path) -> Option<Vec<u8>> {
+        fs::read(path).ok().filter(|program| self.pin().matches(program))
+    }
+}
+
 impl Pin {
     fn matches(&self, program: &[u8]) -> bool {
         let expected = if cfg!(target_arch = "aarch64") { self.aarch64 } else { self.x86_64 };
@@ -71,12 +92,12 @@ impl Tools {
 
     /// The program's path on the host. It can be mounted into a container.
     pub async fn get(&self, tool: Tool) -> Result<&Path, Failure> {
-        let (pin, found) = match tool {
-            Tool::Uv => (&UV, &self.uv),
-            Tool::Ruff => (&RUFF, &self.ruff),
+        let found = match tool {
+            Tool::Uv => &self.uv,
+            Tool::Ruff => &self.ruff,
         };
-        let Pin { name, version, .. } = pin;
-        let path = found.get_or_try_init(|| self.install(pin)).await.map_err(|error| {
+        let Pin { name, version, .. } = tool.pin();
+        let path = found.get_or_try_init(|| self.install(tool)).await.map_err(|error| {
             let hint = format!("set `packages.{name}` to a static build of {name}");
             Failure::unavailable(error.context(format!("cannot install {name} {version}")))
                 .with_hint(hint)
@@ -84,14 +105,13 @@ impl Tools {
         Ok(path)
     }
 
-    async fn install(&self, pin: &'static Pin) -> Result<PathBuf> {
-        let path = self.settings.store.join(TOOLS).join(format!("{}-{}", pin.name, pin.version));
-        let is_pinned = |path: &Path| fs::read(path).ok().filter(|program| pin.matches(program));
+    async fn install(&self, tool: Tool) -> Result<PathBuf> {
+        let (pin, path) = (tool.pin(), self.settings.store.join(TOOLS).join(tool.file_name()));
         let installed = path.clone();
-        if spawn_blocking(move || is_pinned(&installed)).await?.is_some() {
+        if spawn_blocking(move || tool.read(&installed)).await?.is_some() {
             return Ok(path);
         }
-        let on_path = spawn_blocking(move || is_pinned(&which::which(pin.name).ok()?)).await?;
+        let on_path = spawn_blocking(move || tool.read(&which::which(pin.name).ok()?)).await?;
         let program = match on_path {
             Some(program) => program,
             None => self.fetch(pin).await?,
@@ -119,7 +139,7 @@ impl Tools {
     }
 }
 
-fn place(program: &[u8], path: &Path) -> Result<()> {
+pub(super) fn place(program: &[u8], path: &Path) -> Result<()> {
     let folder = path.parent().context("it has no folder")?;
     fs::create_dir_all(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;

@@ -1,14 +1,18 @@
 //! The files of an environment: only folders and regular files, readable by all, written once.
 
+use std::cell::Cell;
 use std::fs::{self, File, Metadata, Permissions};
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use sha2::{Digest, Sha256};
 use walkdir::WalkDir;
 
 const BYTECODE_FOLDER: &str = "__pycache__";
+/// For all that precedes a file in an archive. The `tar` crate reads a name of any length.
+const MAX_HEADERS: u64 = 32 << 10;
 
 /// Everything below `root`, by its path from there. A folder comes before its contents.
 pub(super) fn entries(root: &Path) -> impl Iterator<Item = io::Result<(PathBuf, Metadata)>> {
@@ -105,7 +109,19 @@ fn is_same_file(path: &Path, metadata: &Metadata, other: &Path) -> bool {
         |other: Metadata| (other.len(), other.mode()) == (metadata.len(), metadata.mode());
     metadata.is_file()
         && other.metadata().is_ok_and(is_alike)
-        && matches!((fs::read(path), fs::read(other)), (Ok(ours), Ok(theirs)) if ours == theirs)
+        && matches!((digest(path), digest(other)), (Ok(ours), Ok(theirs)) if ours == theirs)
+}
+
+/// A file's SHA-256, in constant memory.
+pub(super) fn digest(path: &Path) -> io::Result<[u8; 32]> {
+    let (mut file, mut hash) =
+        (BufReader::with_capacity(64 << 10, File::open(path)?), Sha256::new());
+    while let piece @ [_, ..] = file.fill_buf()? {
+        hash.update(piece);
+        let length = piece.len();
+        file.consume(length);
+    }
+    Ok(hash.finalize().into())
 }
 
 /// Copies a tree, as links to its files.
@@ -117,14 +133,25 @@ pub(super) fn link(from: &Path, to: &Path) -> io::Result<()> {
     })
 }
 
+/// Adds links to those of `from`'s files that are `wanted`, where `to` has nothing of that name.
+pub(super) fn fill_from(from: &Path, to: &Path, wanted: impl Fn(&Path) -> bool) -> io::Result<()> {
+    entries(from).try_for_each(|entry| match entry? {
+        (name, _) if !wanted(&name) || to.join(&name).exists() => Ok(()),
+        (name, metadata) if metadata.is_dir() => make_folder(&to.join(name)),
+        (name, _) => fs::hard_link(from.join(&name), to.join(name)),
+    })
+}
+
 /// Unpacks what a sandbox sent. It gets to choose contents, and names that are `expected`.
 pub(super) fn unpack(
     archive: impl Read,
     root: &Path,
     mut expected: impl FnMut(&Path) -> bool,
 ) -> Result<()> {
-    for entry in tar::Archive::new(archive).entries()? {
+    let left = Cell::new(MAX_HEADERS);
+    for entry in tar::Archive::new(Metered(archive, &left)).entries()? {
         let entry = entry?;
+        left.set(entry.size().saturating_add(MAX_HEADERS));
         let name = entry.path()?.into_owned();
         let is_file = entry.header().entry_type().is_file();
         let shown = name.to_string_lossy().escape_debug().to_string();
@@ -132,4 +159,36 @@ pub(super) fn unpack(
         write(&root.join(&name), entry).with_context(|| format!("cannot write {shown}"))?;
     }
     Ok(())
+}
+
+/// A reader, and how much more of it may be read.
+struct Metered<'a, R>(R, &'a Cell<u64>);
+
+impl<R: Read> Read for Metered<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.0.read(buffer)?;
+        let left = self.1.get().checked_sub(count as u64);
+        self.1.set(left.ok_or_else(|| io::Error::other("the build sent too long a name"))?);
+        Ok(count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_bounded_and_contents_are_not() {
+        let (root, contents) = (tempfile::tempdir().unwrap(), vec![7; 1 << 20]);
+        let (long, endless) = ("a".repeat(200), "b".repeat(1 << 20));
+        let mut archive = tar::Builder::new(Vec::new());
+        for name in [&long, &endless] {
+            let mut header = tar::Header::new_gnu();
+            header.set_size(contents.len() as u64);
+            archive.append_data(&mut header, name, &contents[..]).unwrap();
+        }
+        let refused = unpack(&archive.into_inner().unwrap()[..], root.path(), |_| true);
+        assert_eq!(refused.unwrap_err().to_string(), "the build sent too long a name");
+        assert_eq!(digest(&root.path().join(long)).unwrap()[..], Sha256::digest(contents)[..]);
+    }
 }

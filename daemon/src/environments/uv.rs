@@ -18,7 +18,7 @@ use crate::config::{Index, Packages};
 
 /// How much of uv's explanation is kept.
 const KEPT_ERRORS: usize = 16 << 10;
-const MEASURING_INTERVAL: Duration = Duration::from_secs(5);
+const MEASURING_INTERVAL: Duration = Duration::from_secs(2);
 
 /// uv, set up for one build.
 pub(super) struct Uv<'a> {
@@ -75,8 +75,12 @@ impl Uv<'_> {
         uv.args(["--requirements", "lock.txt", "--require-hashes", "--no-deps"]);
         // Through a link, one wheel that overwrites another's file could change the shared cache.
         uv.args(["--link-mode", "copy", "--prefix"]).arg(tree);
+        self.finish(&mut uv).await
+    }
+
+    async fn finish(&self, uv: &mut Command) -> Result<()> {
         tokio::select! {
-            installed = self.finish(&mut uv) => installed,
+            ended = self.follow(uv) => ended,
             () = self.overgrown() => bail!("its downloads are over `packages.store_size`"),
         }
     }
@@ -107,7 +111,7 @@ impl Uv<'_> {
         uv
     }
 
-    async fn finish(&self, uv: &mut Command) -> Result<()> {
+    async fn follow(&self, uv: &mut Command) -> Result<()> {
         let child = uv.stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
         let mut child = child.with_context(|| format!("cannot run {}", self.program.display()))?;
         let mut lines = BufReader::new(child.stderr.take().expect("it is a pipe")).split(b'\n');

@@ -26,6 +26,14 @@ pub struct Batch<I> {
     running: BTreeMap<usize, AbortHandle>,
 }
 
+pub fn check_batch_size(runs: usize) -> Result<(), Failure> {
+    if runs > MAX_RUNS {
+        let message = format!("{runs} runs are over a batch's limit of {MAX_RUNS}");
+        return Err(Failure::new(FailureKind::TooLarge, message));
+    }
+    Ok(())
+}
+
 impl Service {
     /// [`Service::run`], for a script whose input is in memory.
     pub fn start_run(self: &Arc<Self>, caller: Caller, script: Script) -> Call<Outcome> {
@@ -41,10 +49,7 @@ impl Service {
         scripts: I,
         stop_on_failure: bool,
     ) -> Result<Batch<I>, Failure> {
-        if scripts.len() > MAX_RUNS {
-            let message = format!("{} runs are over a batch's limit of {MAX_RUNS}", scripts.len());
-            return Err(Failure::new(FailureKind::TooLarge, message));
-        }
+        check_batch_size(scripts.len())?;
         Ok(Batch {
             service: self.clone(),
             caller: caller.in_batch(),

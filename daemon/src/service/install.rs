@@ -108,7 +108,8 @@ impl Service {
         }
         let (container, profile) = (&session.tenancy.container, &session.tenancy.profile);
         let before = container.shelf.current();
-        let build = self.pools.extend(profile, before.clone(), &added, events);
+        let build =
+            self.pools.extend(&session.session().owner, profile, before.clone(), &added, events);
         let patience = timeout.unwrap_or(Duration::MAX);
         let after = tokio::time::timeout(patience, build).await.map_err(|_| {
             let (what, seconds) = (added.summary(), patience.as_secs_f64());

@@ -29,6 +29,7 @@ struct Key {
     profiles: Option<Vec<String>>,
     concurrency: Option<Semaphore>,
     rate: Option<Rate>,
+    sessions: Option<usize>,
 }
 
 /// The daemon's keys, each known only by its digest.
@@ -52,6 +53,14 @@ impl Caller {
     #[must_use]
     pub fn in_batch(&self) -> Self {
         Self { lane: Lane::Batch, ..self.clone() }
+    }
+
+    pub fn owner(&self) -> &Owner {
+        &self.owner
+    }
+
+    pub(super) fn max_sessions(&self) -> Option<usize> {
+        self.key.as_ref()?.sessions
     }
 
     pub fn may_use(&self, profile: &str) -> bool {
@@ -114,6 +123,7 @@ impl Keys {
                 profiles: settings.profiles,
                 concurrency: settings.concurrency.map(Semaphore::new),
                 rate: settings.rate.map(Rate::new),
+                sessions: settings.sessions,
             };
             let (owner, key) = (Owner(name.into()), Some(Arc::new(key)));
             (digest(settings.key.expose()), Caller { owner, key, ..Caller::local() })

@@ -30,7 +30,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::activity::Activity;
 use self::admission::Admission;
-pub use self::batch::{Batch, Verdict};
+pub use self::batch::{Batch, Verdict, check_batch_size};
 pub use self::call::{Call, Step};
 use self::health::Readiness;
 pub use self::keys::Caller;

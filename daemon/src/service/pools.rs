@@ -13,7 +13,7 @@ use super::supply::{self, Furnished, Supply};
 use super::{ServiceStatus, activity, job};
 use crate::config::{Profile, Reuse, Settings};
 use crate::environments::{Environment, Environments, Requirements, Target};
-use crate::pool::{Lifecycle, Pool, Shape};
+use crate::pool::{Lifecycle, Owner, Pool, Shape};
 use crate::runtime::Runtime;
 
 pub(super) struct Pools {
@@ -83,13 +83,16 @@ impl Pools {
         {
             return Ok(pool);
         }
-        let base = self.extend(profile, None, &profile.packages, events).await?;
+        // No key has this name, so no key's builds go first.
+        let operator = Owner("the operator".into());
+        let base = self.extend(&operator, profile, None, &profile.packages, events).await?;
         self.open(profile, base, None)
     }
 
     /// The environment of `profile` that is `base` with `added`.
     pub(super) async fn extend(
         &self,
+        owner: &Owner,
         profile: &Profile,
         base: Option<Arc<Environment>>,
         added: &Requirements,
@@ -98,7 +101,7 @@ impl Pools {
         if added.is_empty() {
             return Ok(base);
         }
-        self.environments.get(self.target(profile), base, added, events).await.map(Some)
+        self.environments.get(owner, self.target(profile), base, added, events).await.map(Some)
     }
 
     pub(super) fn target(&self, profile: &Profile) -> &Arc<Target> {

@@ -62,8 +62,9 @@ impl Service {
             self.check_python(profile, &needs).await?;
             let pool = self.pools.get(profile, &exchange.events).await?;
             let base = pool.lifecycle().base();
+            let (added, events) = (&needs.requirements, &exchange.events);
             let environment =
-                self.pools.extend(profile, base, &needs.requirements, &exchange.events).await?;
+                self.pools.extend(&caller.owner, profile, base, added, events).await?;
             let seat = self.seats.for_run(&profile.name).await?;
             let container = pool.acquire(caller.owner.clone()).await?;
             container.attach(environment.as_ref()).await?;

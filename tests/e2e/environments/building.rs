@@ -1,6 +1,7 @@
 //! Where packages come from, and where their code may run.
 
 use std::fs;
+use std::net::TcpListener;
 
 use emberd_proto::{FailureKind, Script};
 use emberd_testkit::{Rig, on_each_runtime, rig};
@@ -92,14 +93,26 @@ fn the_operators_certificates_and_proxy_are_used() {
         ![unbuilt, trusting.log(), trusting.cli(["config"]).stdout].concat().contains("hunter2")
     );
 
-    let wary = home(&rig).set("EMBERD_PACKAGES_INDEX", &server.tls).serve();
-    assert!(refusal(&wary, "a").message.contains("certificate"));
+    let wary = home(&rig).set("EMBERD_PACKAGES_INDEX", format!("{}/hunter2", server.tls));
+    let distrust = refusal(&wary.serve(), "a").message;
+    assert!(distrust.contains("certificate") && !distrust.contains("hunter2"), "{distrust}");
 
     let behind_proxy = home(&rig).set("EMBERD_PACKAGES_INDEX", "http://index.invalid");
     assert_eq!(
         version(&behind_proxy.set("HTTP_PROXY", &server.plain).serve(), "a", "a").unwrap(),
         "1.0"
     );
+}
+
+#[test]
+fn downloads_that_outgrow_the_store_end_even_a_resolution() {
+    let home = home(&rig!(EmbeddedRecycle)).set("EMBERD_PACKAGES_STORE_SIZE", "1m");
+    home.write("store/v1/downloads/unpacked", vec![1; 2 << 20]);
+    // It never answers, so uv is still resolving when it is measured.
+    let index = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", index.local_addr().unwrap());
+    let failure = refusal(&home.set("EMBERD_PACKAGES_INDEX", url).serve(), "a");
+    assert!(failure.message.contains("over `packages.store_size`"), "{failure}");
 }
 
 #[test]

@@ -112,6 +112,16 @@ fn a_kill_in_mid_build_leaves_nothing_behind() {
     eventually("the remains are swept", || entries().count() == 0);
 }
 
+/// `archive`, with an empty program of this name at its end.
+fn with_tool(archive: &[u8], name: &str) -> Vec<u8> {
+    let mut longer = tar::Builder::new(archive[..archive.len() - 1024].to_vec());
+    let mut header = tar::Header::new_gnu();
+    header.set_size(0);
+    header.set_mode(0o755);
+    longer.append_data(&mut header, format!("tools/{name}"), &b""[..]).unwrap();
+    longer.into_inner().unwrap()
+}
+
 #[test]
 fn an_export_serves_a_host_without_a_network() {
     let rig = rig!(EmbeddedRecycle);
@@ -131,7 +141,16 @@ fn an_export_serves_a_host_without_a_network() {
     assert!(import(&newer).failed(125).contains("its format is version 2"));
     assert!(import(&archive[..archive.len() - 2048]).failed(125).contains("cut short"));
     assert!(import(b"hello").failed(125).contains("did not write it"));
+    let mut relocked = archive.clone();
+    let version = archive.windows(6).position(|it| it == b"a==1.0").unwrap() + 3;
+    relocked[version] = b'2';
+    assert!(import(&relocked).failed(125).contains("has been changed"));
+    let uv = fs::read_link(offline.folder().join("uv")).unwrap();
+    let forged = with_tool(&archive, uv.file_name().unwrap().to_str().unwrap());
+    assert!(import(&forged).failed(125).contains("lacks the pinned hash"));
     assert_eq!(offline.cli(["env", "list"]).ok(), "");
+    import(&with_tool(&archive, "stranger")).ok();
+    assert!(!offline.package_store().join("tools/stranger").exists());
     import(&archive).ok();
 
     let cut_off = ["unshare", if Uid::effective().is_root() { "-n" } else { "-cn" }];

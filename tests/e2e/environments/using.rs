@@ -2,11 +2,15 @@
 
 use emberd_proto::session::{SessionReply, SessionRequest, State};
 use emberd_proto::{Failure, FailureKind, Script, Status};
-use emberd_testkit::{Daemon, Rig, Session, in_every_mode, rig};
+use emberd_testkit::{Daemon, Rig, Session, eventually, in_modes, rig};
 
 use super::{home, publish};
 
-in_every_mode!(packages_reach_those_who_ask_and_nobody_else);
+// Without root, and in an engine both where the agent mounts and where it cannot.
+in_modes!(
+    [docker_recycle = DockerRecycle, docker_never = DockerNever, unprivileged = Unprivileged]:
+    packages_reach_those_who_ask_and_nobody_else
+);
 
 /// Notes the state of the process that first imports it, which its `.pth` file makes Python do.
 const EAGER: &str = "import os
@@ -71,8 +75,18 @@ fn a_live_session_gains_packages(daemon: &Daemon) {
     assert_eq!((cell.ok(), cell.value.as_deref()), ("Installed eager==1.0\n", Some("(7, '1.0')")));
     assert_eq!(install(&session, "absent", 80).unwrap_err().kind, FailureKind::Unprocessable);
 
+    session.eval("import os; resolved = os.path.realpath(eager.__file__)");
     let told = install(&session, "core==2.0", 80).unwrap();
     assert!(told.contains("in place of core==1.0") && told.contains("%restart"), "{told}");
+    // The session has let go of its first addition, and loses nothing with it.
+    eventually("only the profile's and the session's environments are left", || {
+        daemon.cli(["env", "prune"]).ok();
+        daemon.cli(["env", "list"]).ok().lines().count() == 2
+    });
+    assert_eq!(
+        session.eval("os.path.exists(resolved), os.path.exists(eager.__file__)"),
+        "(True, True)"
+    );
     assert_eq!(session.run("%restart").state, State::Lost);
     assert_eq!(session.eval("import core, eager; core.version, eager.version"), "('2.0', '1.0')");
     drop(session);

@@ -82,6 +82,15 @@ fn a_key_past_its_rate_is_refused_and_no_other_is() {
 }
 
 #[test]
+fn a_key_keeps_to_its_number_of_sessions() {
+    let (single, cell) = (holder("single"), json!({"session_id": "second", "code": "1"}));
+    single.post(SESSIONS, &json!({"session_id": "first"})).json();
+    assert_eq!(single.post(EXECUTE, &cell).refused(429), "this key is at its limit of 1 sessions");
+    single.send("DELETE", &format!("{SESSIONS}/first"), b"");
+    assert_eq!(single.post(EXECUTE, &cell).lines()[0]["result"]["value"], "1");
+}
+
+#[test]
 fn a_key_at_its_concurrency_waits() {
     let narrow = holder("narrow");
     let hold = json!({"code": "import time; print('up'); time.sleep(600)", "timeout": 600});

@@ -26,6 +26,9 @@ key = "secret-red"
 [keys.blue]
 key = "secret-blue"
 profiles = ["small"]
+[keys.single]
+key = "secret-single"
+sessions = 1
 [keys.slow]
 key = "secret-slow"
 rate = 1

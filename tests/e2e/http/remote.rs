@@ -16,7 +16,11 @@ fn the_commands_work_as_the_keys_holder_and_start_no_daemon() {
     let text = "é\n".repeat(500_000);
     let ran = Exited::of(home.command().args(["run", "--url", &url, "-c", echo]), text.as_bytes());
     assert!(ran.code() == 3 && ran.stdout == text, "{ran}");
-    assert!(ran.stderr.contains("has its own settings for: max_sandboxes"), "{ran}");
+    assert!(
+        ran.stderr.contains("has its own settings for: state_dir, max_sandboxes"),
+        "{}",
+        ran.stderr
+    );
 
     home.write("runs.jsonl", "{\"code\": \"print(1)\"}\n".repeat(5));
     assert_eq!(home.cli(["--url", &url, "batch", "runs.jsonl"]).ok().lines().count(), 5);
@@ -41,6 +45,8 @@ fn a_wrong_key_or_url_is_explained() {
     let url = keyed().url();
     let wrong_key = client("nil").cli(["status", "--url", &url]);
     assert!(wrong_key.failed(125).contains("hint: set EMBERD_API_KEY"), "{wrong_key}");
+    let tls = client("secret-red").cli(["status", "--url", &url.replace("http", "https")]);
+    assert!(tls.failed(125).contains("through a tunnel"), "{tls}");
     let wrong_path = client("secret-red").cli(["status", "--url", &format!("{url}/nil")]);
     assert!(wrong_path.failed(125).contains("there is no route /nil/"), "{wrong_path}");
 }

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use hyper::service::{Service as _, service_fn};
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_util::sync::CancellationToken;
@@ -42,8 +44,9 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener, Failure> {
     let listen = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
-        // Accepted connections inherit this.
+        // Accepted connections inherit these.
         socket.set_nodelay(true)?;
+        keep_alive(&socket)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)
     };
@@ -51,6 +54,12 @@ pub fn bind(address: SocketAddr) -> Result<TcpListener, Failure> {
         Failure::unavailable(format!("cannot listen on {address}: {error}"))
             .with_hint("set EMBERD_HOST or EMBERD_PORT; port 0 takes any that is free")
     })
+}
+
+/// Has the kernel notice within two minutes that a silent peer has vanished.
+pub fn keep_alive(socket: &impl AsFd) -> io::Result<()> {
+    let probes = TcpKeepalive::new().with_time(STALL_TIME).with_interval(STALL_TIME / 6);
+    SockRef::from(socket).set_tcp_keepalive(&probes.with_retries(6))
 }
 
 /// Refuses a client without waiting for it: a new connection has room for these few bytes.
@@ -95,5 +104,20 @@ impl Api {
         };
         ended.inspect_err(|error| tracing::debug!(%error, "an HTTP connection ended")).ok()?;
         handover.take().await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_accepted_connection_is_probed() {
+        let listener = bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let _client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let (accepted, _) = listener.accept().await.unwrap();
+        let accepted = SockRef::from(&accepted);
+        assert!(accepted.keepalive().unwrap());
+        assert_eq!(accepted.tcp_keepalive_time().unwrap(), STALL_TIME);
     }
 }

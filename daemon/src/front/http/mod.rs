@@ -13,5 +13,5 @@ mod routes;
 mod stream;
 mod table;
 
-pub use connection::{Api, Transport, bind, turn_away};
+pub use connection::{Api, Transport, bind, keep_alive, turn_away};
 pub use routes::frames::{FRAMES_PATH, FRAMES_PROTOCOL};

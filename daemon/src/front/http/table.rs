@@ -6,14 +6,14 @@ use std::sync::Arc;
 use axum::extract::DefaultBodyLimit;
 use axum::handler::Handler;
 use axum::http::{Method, StatusCode, Uri};
-use axum::routing::{MethodFilter, MethodRouter, on};
+use axum::routing::{MethodFilter, MethodRouter, any_service, on};
 use axum::{Router, middleware};
 use emberd_proto::{Failure, FailureKind};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::Value;
 
 use super::error::ApiError;
-use super::{gate, routes, stream};
+use super::{body, gate, routes, stream};
 use crate::front::mcp;
 use crate::service::Service;
 
@@ -42,12 +42,17 @@ pub(super) struct Content {
 
 pub(super) fn router(service: &Arc<Service>) -> Router {
     let (mut open, mut guarded) = (Router::new(), Router::new());
-    for route in routes::all() {
+    let buffer = middleware::from_fn_with_state(body::Room::new(), body::buffer);
+    for mut route in routes::all() {
+        // Only a body without a schema is streamed.
+        if route.request.is_some_and(|(content, _)| content.schema.is_some()) {
+            route.handler = route.handler.route_layer(buffer.clone());
+        }
         let router = if route.is_open { &mut open } else { &mut guarded };
         *router = std::mem::take(router).route(route.path, route.handler);
     }
     let guarded = guarded
-        .route_service("/mcp", mcp::http_service(service.clone()))
+        .route("/mcp", any_service(mcp::http_service(service.clone())).layer(buffer))
         .method_not_allowed_fallback(wrong_method)
         .route_layer(middleware::from_fn(gate::require_caller));
     open.method_not_allowed_fallback(wrong_method)

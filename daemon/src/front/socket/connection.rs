@@ -24,7 +24,7 @@ pub(super) async fn attend(daemon: &Daemon, stream: UnixStream, role: Role) -> O
         attend_http(daemon, io::join(reader, writer), Transport::Socket).await;
         return None;
     }
-    converse(daemon, Wire::open(reader, writer).await?, role, Caller::local()).await
+    Box::pin(converse(daemon, Wire::open(reader, writer).await?, role, Caller::local())).await
 }
 
 /// Answers a client that speaks HTTP, and goes on in frames if it switches to them.
@@ -39,7 +39,8 @@ pub(super) async fn attend_http(
     };
     let (reader, writer) = io::split(stream);
     if let Some(wire) = Wire::open(reader, writer).await {
-        converse(daemon, wire, Role::Remote, caller).await;
+        // Boxed, so that the many connections that never switch stay small.
+        Box::pin(converse(daemon, wire, Role::Remote, caller)).await;
     }
 }
 

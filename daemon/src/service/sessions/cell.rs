@@ -38,8 +38,10 @@ impl Service {
     ) -> Result<CellOutcome, Failure> {
         let queued = Instant::now();
         let entered = self.admission.enter(caller, Lane::Interactive);
-        let place = exchange.cancel.run_until_cancelled(entered).await;
-        let place = place.ok_or_else(super::cancelled)??;
+        let Some(place) = exchange.cancel.run_until_cancelled(entered).await.transpose()? else {
+            let (outcome, state) = (not_run().outcome, State::Kept);
+            return Ok(CellOutcome { outcome, value: None, state, session_created: false });
+        };
         let (session, session_created) = self.session_for(caller, &cell)?;
         let turn = tokio::select! {
             biased;
@@ -89,7 +91,7 @@ impl Service {
         let (owner, wanted) =
             (&caller.owner, cell.create.as_ref().and_then(|it| it.profile.as_ref()));
         let (session, is_new) = match (cell.session.clone(), create) {
-            (Some(id), Some(options)) => self.sessions.find_or_create(owner, id, options)?,
+            (Some(id), Some(options)) => self.sessions.find_or_create(caller, id, options)?,
             (Some(id), None) => (self.sessions.find(owner, &id)?, false),
             (None, options) => {
                 let untethered = CancellationToken::new();

@@ -34,7 +34,7 @@ impl Service {
             SessionRequest::Create { id, options } => {
                 let options = self.checked(caller, options)?;
                 caller.charge().await?;
-                let session = self.sessions.create(&caller.owner, id, options)?;
+                let session = self.sessions.create(caller, id, options)?;
                 self.visit(&session, &mut exchange).await?;
                 Ok(SessionReply::Session(session.info()))
             }

@@ -10,6 +10,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::session::{End, Session};
 use crate::pool::Owner;
+use crate::service::Caller;
 
 const MAX_ID: usize = 128;
 /// The least number of an owner's ended sessions that are remembered.
@@ -52,17 +53,17 @@ impl Sessions {
 
     pub(super) fn create(
         &self,
-        owner: &Owner,
+        caller: &Caller,
         id: Option<String>,
         options: SessionOptions,
     ) -> Result<Arc<Session>, Failure> {
         let id = id.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
-        self.with(owner, |shelf| {
+        self.with(&caller.owner, |shelf| {
             if shelf.entries.get(&id).is_some_and(|entry| entry.session.ending().is_none()) {
                 let message = format!("there is a session {id:?} already");
                 return Err(Failure::new(FailureKind::Conflict, message));
             }
-            shelf.insert(owner, id, options)
+            shelf.insert(caller, id, options)
         })
     }
 
@@ -73,13 +74,13 @@ impl Sessions {
     /// The session, and whether it is new.
     pub(super) fn find_or_create(
         &self,
-        owner: &Owner,
+        caller: &Caller,
         id: String,
         options: SessionOptions,
     ) -> Result<(Arc<Session>, bool), Failure> {
-        self.with(owner, |shelf| match shelf.find(&id) {
+        self.with(&caller.owner, |shelf| match shelf.find(&id) {
             Err(failure) if failure.kind == FailureKind::NotFound => {
-                Ok((shelf.insert(owner, id, options)?, true))
+                Ok((shelf.insert(caller, id, options)?, true))
             }
             found => Ok((found?, false)),
         })
@@ -145,11 +146,17 @@ impl Shelf {
 
     fn insert(
         &mut self,
-        owner: &Owner,
+        caller: &Caller,
         id: String,
         options: SessionOptions,
     ) -> Result<Arc<Session>, Failure> {
         check_id(&id)?;
+        let live = self.entries.values().filter(|entry| entry.session.ending().is_none());
+        if let Some(most) = caller.max_sessions().filter(|&most| live.count() >= most) {
+            let message = format!("this key is at its limit of {most} sessions");
+            return Err(Failure::new(FailureKind::Busy, message)
+                .with_hint("remove a session that you no longer need"));
+        }
         let tether = match options.tether {
             Some(tether) => self.tethers.get(&tether).cloned(),
             None => Some(CancellationToken::new()),
@@ -158,7 +165,7 @@ impl Shelf {
         let tether =
             tether.ok_or_else(|| Failure::invalid("the tether's connection has closed"))?;
         self.forget_the_oldest();
-        let session = Session::new(Some(id.clone()), owner.clone(), options, tether);
+        let session = Session::new(Some(id.clone()), caller.owner.clone(), options, tether);
         self.entries.insert(id, Entry { session: session.clone(), is_mourned: false });
         Ok(session)
     }

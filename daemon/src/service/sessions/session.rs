@@ -21,7 +21,7 @@ use crate::service::supply::Supply;
 pub(in crate::service) struct Session {
     /// `None` for a sandbox that serves one cell.
     pub(super) id: Option<String>,
-    pub(super) owner: Owner,
+    pub(in crate::service) owner: Owner,
     pub(super) options: SessionOptions,
     /// Cancelled when whoever the session is tethered to has gone.
     pub(super) tether: CancellationToken,

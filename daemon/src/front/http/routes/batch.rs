@@ -1,6 +1,6 @@
 //! Many programs, or one program with many inputs.
 
-use axum::body::Body;
+use axum::body::Bytes;
 use axum::http::Method;
 use axum::response::Response;
 use emberd_proto::{Failure, Script};
@@ -12,12 +12,11 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::{Asker, runs};
-use crate::front::http::body;
 use crate::front::http::error::Result;
 use crate::front::http::stream::{self, NDJSON};
 use crate::front::http::table::{Content, Route};
 use crate::json::{self, BatchLine, RunRequest};
-use crate::service::{Batch, Verdict};
+use crate::service::{Batch, Verdict, check_batch_size};
 
 /// Many programs, or one program with many inputs.
 #[derive(JsonSchema)]
@@ -64,11 +63,14 @@ impl BatchRequest {
     fn parse(text: &[u8]) -> Result<Self, Failure> {
         #[derive(Deserialize)]
         struct Form {
-            runs: Option<IgnoredAny>,
-            inputs: Option<IgnoredAny>,
+            runs: Option<Vec<IgnoredAny>>,
+            inputs: Option<Vec<IgnoredAny>>,
             stdin: Option<IgnoredAny>,
         }
-        match json::parse(text)? {
+        let form: Form = json::parse(text)?;
+        // Counted before they are kept: a run takes far more memory than the text of an empty one.
+        check_batch_size(form.runs.iter().chain(&form.inputs).map(Vec::len).sum())?;
+        match form {
             Form { runs: Some(_), inputs: None, .. } => json::parse(text).map(Self::Programs),
             Form { runs: None, inputs: Some(_), stdin: None } => {
                 json::parse(text).map(Self::Inputs)
@@ -81,8 +83,9 @@ impl BatchRequest {
     }
 }
 
-async fn batch(Asker { service, caller }: Asker, body: Body) -> Result<Response> {
-    let request = BatchRequest::parse(&body::read(body).await?)?;
+async fn batch(Asker { service, caller }: Asker, body: Bytes) -> Result<Response> {
+    let request = BatchRequest::parse(&body)?;
+    drop(body);
     match request {
         BatchRequest::Programs(Programs { runs, stop_on_failure }) => {
             let scripts = runs.into_iter().map(Script::try_from);

@@ -12,7 +12,6 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{Asker, runs};
-use crate::front::http::body;
 use crate::front::http::error::Result;
 use crate::front::http::table::{Content, Route};
 use crate::json::RunResult;
@@ -51,8 +50,6 @@ pub(super) fn routes() -> Vec<Route> {
 }
 
 async fn run(Asker { service, caller }: Asker, request: Request) -> Result<Json<UploadResult>> {
-    let (parts, body) = request.into_parts();
-    let request = Request::from_parts(parts, body::read(body).await?.into());
     let Upload { main, requirements } = Upload::read(request).await?;
     let not_text = |_| Failure::invalid("requirements.txt is not UTF-8; save it as UTF-8");
     let requirements = requirements.map(String::from_utf8).transpose().map_err(not_text)?;
