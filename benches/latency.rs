@@ -1,9 +1,10 @@
 //! Latencies beside their baselines. Criterion reports each; a table at the end has the medians and
-//! holds them to the targets. An argument filters by name: `cargo bench -p emberd-bench -- embedded`.
+//! holds them to the targets. Arguments filter by name: `cargo bench -p emberd-bench -- embedded`.
 
 #![allow(clippy::print_stdout, reason = "the report is this program's output")]
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::process::ExitCode;
 use std::thread::sleep;
 use std::time::Duration;
@@ -21,8 +22,8 @@ const SCALES: [usize; 2] = [1, 10];
 
 fn main() -> Result<ExitCode> {
     let setup = Setup::new()?;
-    let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
-    let mut suite = Suite { criterion: Criterion::default(), filter, samples: BTreeMap::new() };
+    let filters = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let mut suite = Suite { criterion: Criterion::default(), filters, samples: BTreeMap::new() };
     measure_baselines(&mut suite, &setup)?;
     for mode in [Mode::EmbeddedRecycle, Mode::DockerRecycle] {
         let (daemon, address) = setup.serve(mode, &[])?;
@@ -31,7 +32,8 @@ fn main() -> Result<ExitCode> {
             Ok(fronts::http(address, &snippets::print()))
         })?;
         measure_sessions(&mut suite, mode.runtime(), &daemon)?;
-        measure_scaling(&mut suite, mode.runtime(), &daemon)?;
+        measure_checkpoints(&mut suite, mode.runtime(), &daemon)?;
+        measure_scaling(&mut suite, mode.runtime(), &daemon, address)?;
         drop(daemon);
         measure_cold_containers(&mut suite, &setup, mode)?;
     }
@@ -90,13 +92,40 @@ fn measure_sessions(suite: &mut Suite, runtime: &str, daemon: &Daemon) -> Result
         settled(daemon, fronts::new_session(socket, print)?)
     })?;
     suite.sample(runtime, "chart", APART, || fronts::new_session(socket, &snippets::chart()))?;
-    suite.sample(runtime, "warm cell", Duration::ZERO, || fronts::warm_cell(socket, print))?;
+    suite.sample(runtime, "warm cell", Duration::ZERO, || {
+        fronts::warm_cell(socket, false, "", print)
+    })?;
     let until_paused = || sleep(Duration::from_millis(1200));
-    suite.repeat(runtime, "paused session", 5, until_paused, || fronts::warm_cell(socket, print))
+    suite.repeat(runtime, "paused session", 5, until_paused, || {
+        fronts::warm_cell(socket, false, "", print)
+    })
+}
+
+/// Each with a large frame loaded.
+fn measure_checkpoints(suite: &mut Suite, runtime: &str, daemon: &Daemon) -> Result<()> {
+    let (socket, frame) = (daemon.socket(), snippets::LARGE_FRAME);
+    let pause = || sleep(Duration::from_millis(100));
+    let assignment = Snippet::new("assignment", "x = 1", "");
+    let rewrite = Snippet::new("rewrite", "frame.loc[:, 'a'] = 2.0", "");
+    for (snippet, count) in [(&assignment, 30), (&rewrite, 9)] {
+        for (suffix, checkpoint) in [("", false), (", checkpoint", true)] {
+            let subject = || fronts::warm_cell(socket, checkpoint, frame, snippet);
+            suite.repeat(runtime, &format!("{}{suffix}", snippet.name), count, pause, subject)?;
+        }
+    }
+    let subject = || fronts::warm_cell(socket, true, frame, &assignment);
+    suite.repeat(runtime, "assignment, checkpoint, at once", 30, || (), subject)?;
+    let next = Snippet::new("recovery", "print(len(frame))", "12500000\n");
+    suite.repeat(runtime, "recovery", 15, pause, || fronts::recovery(socket, frame, &next))
 }
 
 /// The same work at its usual size and at ten times that.
-fn measure_scaling(suite: &mut Suite, runtime: &str, daemon: &Daemon) -> Result<()> {
+fn measure_scaling(
+    suite: &mut Suite,
+    runtime: &str,
+    daemon: &Daemon,
+    address: SocketAddr,
+) -> Result<()> {
     for scale in SCALES {
         let (bytes, done) = (scale * 500_000, "print('done')");
         let files =
@@ -112,6 +141,10 @@ fn measure_scaling(suite: &mut Suite, runtime: &str, daemon: &Daemon) -> Result<
                 || fronts::script(daemon.socket(), &Snippet::new(what, "", "done\n"), script);
             suite.repeat(runtime, &format!("{what} x{scale}"), 9, || sleep(APART), subject)?;
         }
+        let batch = || Ok(fronts::batch(address, scale * 50));
+        suite.repeat(runtime, &format!("batch x{scale}"), 3, || await_rest(daemon), batch)?;
+        let queue = || fronts::queue(daemon.socket(), scale * 50);
+        suite.repeat(runtime, &format!("queue x{scale}"), 3, || await_rest(daemon), queue)?;
     }
     Ok(())
 }
@@ -150,13 +183,13 @@ fn await_rest(daemon: &Daemon) {
 enum Target {
     /// The median is at most this share of a baseline's.
     Share(f64, &'static str),
-    /// The median is at most this many milliseconds above that of the runtime's `print`.
-    AbovePrint(f64),
+    /// The median is at most this many milliseconds above another of the runtime's.
+    Above(f64, &'static str),
     /// This percentile is under 50 ms.
     Prompt(usize),
 }
 
-const TARGETS: [(&str, Target); 14] = [
+const TARGETS: [(&str, Target); 16] = [
     ("print", Target::Share(1.0 / 8.0, "python3/print")),
     ("print", Target::Share(1.0 / 100.0, "docker run/print")),
     ("pandas", Target::Share(1.0 / 80.0, "python3/pandas")),
@@ -165,8 +198,10 @@ const TARGETS: [(&str, Target); 14] = [
     ("chart", Target::Share(1.0 / 8.0, "python3/chart")),
     ("computation", Target::Share(1.03, "python3/computation")),
     ("million lines", Target::Share(1.5, "python3/million lines")),
-    ("print over HTTP", Target::AbovePrint(0.5)),
-    ("cached requirements", Target::AbovePrint(50.0)),
+    ("print over HTTP", Target::Above(0.5, "print")),
+    ("cached requirements", Target::Above(50.0, "print")),
+    ("assignment, checkpoint", Target::Above(1.0, "assignment")),
+    ("recovery", Target::Prompt(50)),
     ("back to back", Target::Prompt(99)),
     ("paused container", Target::Prompt(50)),
     ("paused session", Target::Prompt(50)),
@@ -175,7 +210,7 @@ const TARGETS: [(&str, Target); 14] = [
 
 struct Suite {
     criterion: Criterion,
-    filter: Option<String>,
+    filters: Vec<String>,
     samples: BTreeMap<String, Samples>,
 }
 
@@ -188,7 +223,7 @@ impl Suite {
         make: impl FnOnce() -> Result<Subject>,
     ) -> Result<Option<(String, Subject)>> {
         let id = format!("{group}/{name}");
-        if self.filter.as_ref().is_some_and(|filter| !id.contains(filter)) {
+        if !self.filters.is_empty() && !self.filters.iter().any(|filter| id.contains(filter)) {
             return Ok(None);
         }
         Ok(Some((id, make()?)))
@@ -258,9 +293,9 @@ impl Suite {
                     share <= most,
                 )
             }
-            Target::AbovePrint(most) => {
-                let more = median - self.percentile(&format!("{runtime}/print"), 50)?;
-                (format!("{id}: {more:.2} ms above print, at most {most}"), more <= most)
+            Target::Above(most, other) => {
+                let more = median - self.percentile(&format!("{runtime}/{other}"), 50)?;
+                (format!("{id}: {more:.2} ms above {other}, at most {most}"), more <= most)
             }
             Target::Prompt(percent) => {
                 let took = self.percentile(&id, percent)?;
@@ -285,7 +320,7 @@ impl Suite {
             verdicts.extend(
                 TARGETS.iter().filter_map(|(name, target)| self.judge(runtime, name, target)),
             );
-            for what in ["code", "stdin", "output", "files"] {
+            for what in ["code", "stdin", "output", "files", "batch", "queue"] {
                 let [usual, tenfold] =
                     SCALES.map(|it| self.percentile(&format!("{runtime}/{what} x{it}"), 50));
                 verdicts.extend(usual.zip(tenfold).map(|(usual, tenfold)| {

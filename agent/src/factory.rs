@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use emberd_proto::link::{CHECKPOINT_PROCESSES, Setup};
+use emberd_proto::link::{CHECKPOINT_PROCESSES, SandboxId, Setup};
 use emberd_proto::units::MIB;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{self, Pid, Resource, Rlimit};
@@ -15,8 +15,9 @@ use tokio::net::unix::pipe;
 use crate::builder::Builder;
 use crate::container::Container;
 use crate::init::Init;
-use crate::meter::{Cgroup, Meter};
-use crate::proxy::{self, DaemonLink, Relay};
+use crate::meter::Meter;
+use crate::proxy::{self, DaemonLink, Exit, Relay};
+use crate::quarters::Quarters;
 use crate::sandbox::{Attendant, Control, Runner, Sandbox};
 use crate::template::{Loaded, Template};
 use crate::{landlock, verify};
@@ -28,37 +29,45 @@ pub(crate) struct Factory {
     pub(crate) setup: Setup,
     pub(crate) template: Arc<Template>,
     builder: Option<Builder>,
-    cgroup: Option<Arc<Cgroup>>,
+    quarters: Quarters,
     baseline_bytes: u64,
     container_filters: Option<u64>,
-    link: DaemonLink,
+    exit: Exit,
 }
 
 impl Factory {
     pub(crate) fn new(container: Container, link: DaemonLink) -> Result<Self> {
+        let quarters = match container.cgroup {
+            None => Quarters::None,
+            Some(parent) if container.setup.is_shared => {
+                Quarters::Sandbox { parent, link: link.clone(), channel: None.into() }
+            }
+            Some(own) => Quarters::Container(own.containers()?.into()),
+        };
         Ok(Self {
             setup: container.setup,
             template: Arc::new(Template::new(container.template)?),
             builder: container.builder,
-            cgroup: container.cgroup.map(Arc::new),
+            quarters,
             baseline_bytes: container.greeting.baseline_bytes,
             container_filters: verify::own_filter_count()?,
-            link,
+            exit: Exit::new(link),
         })
     }
 
     /// A spare: a sandbox that is confined, checked, and waiting for code.
-    pub(crate) async fn make(&self) -> Result<Sandbox> {
+    pub(crate) async fn make(&self, id: SandboxId) -> Result<Sandbox> {
         let init = match &self.builder {
             Some(builder) => Some(builder.build().await?),
             None => None,
         };
         let root = root_of(init.as_ref())?;
-        let (runner, attendant) = self.start_runner(&self.template, init.as_ref(), &root).await?;
+        let (runner, attendant) =
+            self.start_runner(id, &self.template, init.as_ref(), &root).await?;
         let is_clean = attendant.meter.spare_bytes < LARGEST_SPARE + self.baseline_bytes;
         ensure!(is_clean, "an earlier sandbox left memory behind");
         let relay = self.relay(init.as_ref())?;
-        Sandbox::new(init, root.as_fd(), runner, attendant, relay, self.setup.limits)
+        Sandbox::new(id, init, root.as_fd(), runner, attendant, relay, self.setup.limits)
     }
 
     /// Gives a session whose interpreter has died a new one, beside the same files.
@@ -75,7 +84,8 @@ impl Factory {
             Arc::new(Template::new(Loaded::start(&setup, None)?)?)
         };
         let init = sandbox.init.as_ref();
-        let (runner, attendant) = self.start_runner(&template, init, &root_of(init)?).await?;
+        let (runner, attendant) =
+            self.start_runner(sandbox.id, &template, init, &root_of(init)?).await?;
         sandbox.replace_runner(runner);
         Ok(attendant)
     }
@@ -87,14 +97,9 @@ impl Factory {
         builder.attach(init, name).await
     }
 
-    /// What the container's sandbox uses, where a cgroup can tell.
-    pub(crate) fn memory_in_use(&self) -> Result<u64> {
-        let used = self.cgroup.as_ref().map_or(Ok(0), |cgroup| cgroup.memory())?;
-        Ok(used.saturating_sub(self.baseline_bytes))
-    }
-
     async fn start_runner(
         &self,
+        sandbox: SandboxId,
         template: &Arc<Template>,
         init: Option<&Init>,
         root: &OwnedFd,
@@ -113,13 +118,13 @@ impl Factory {
         drop(theirs);
         let runner = Runner::watch(pid, template.clone().wait(pid));
         self.restrict(pid).context("cannot set a sandbox's resource limits")?;
+        let cgroup = self.quarters.admit(sandbox, pid).await?;
 
         let mut control = Control::new(control)?;
         control.next().await?.context("a runner died as it started")?.expect(b"ready")?;
         let status = fs::read_to_string(format!("/proc/{}/status", pid.as_raw_pid()))?;
         verify::confinement(pid, &status, self.container_filters, namespaces)?;
 
-        let cgroup = self.cgroup.clone().map(|cgroup| (cgroup, self.baseline_bytes));
         let attendant = Attendant {
             stdin: Some(pipe::Sender::from_owned_fd(stdin)?),
             stdout: pipe::Receiver::from_owned_fd(stdout)?,
@@ -137,7 +142,7 @@ impl Factory {
             Some(init) => init.proxy_listener.as_ref().map(OwnedFd::try_clone).transpose()?,
             None => self.setup.has_proxy.then(proxy::listen).transpose()?,
         };
-        listener.map(|listener| Relay::start(listener, self.link.clone())).transpose()
+        listener.map(|listener| Relay::start(listener, self.exit.clone())).transpose()
     }
 
     fn restrict(&self, runner: Pid) -> Result<()> {
@@ -156,7 +161,7 @@ impl Factory {
         limit(Resource::Sigpending, 1024, 1024)?;
         limit(Resource::Nice, 0, 0)?;
         limit(Resource::Rtprio, 0, 0)?;
-        if self.cgroup.is_none() && self.setup.nested {
+        if !self.setup.has_cgroup && self.setup.nested {
             // The kernel counts these within our own user namespace. Checkpoints raise the limit.
             let processes = self.setup.limits.all_processes(true).into();
             limit(Resource::Nproc, processes, processes + u64::from(CHECKPOINT_PROCESSES))?;

@@ -141,8 +141,11 @@ impl Init {
         let details = fs::read_to_string(format!("/proc/self/fdinfo/{}", handle.as_raw_fd()))?;
         let pid = field(&details, "Pid:").and_then(|pid| Pid::from_raw(pid.try_into().ok()?));
         let status = async move {
-            let report = socket.receive().await?.message;
-            message::number(report.expect(b"exited")?.first().context("the report is empty")?)
+            // An init that is killed takes its children with it.
+            let Ok(report) = socket.receive().await else { return Ok(libc::SIGKILL) };
+            message::number(
+                report.message.expect(b"exited")?.first().context("the report is empty")?,
+            )
         };
         Ok((pid.context("the orphan has ended")?, status))
     }

@@ -33,6 +33,7 @@ mod mounts;
 mod output;
 mod privileges;
 mod proxy;
+mod quarters;
 mod run;
 mod sandbox;
 mod server;

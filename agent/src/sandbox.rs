@@ -4,11 +4,11 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{self, MutexGuard, PoisonError};
+use std::sync::{self, Arc, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use emberd_proto::link::{CHECKPOINT_PROCESSES, ContainerLimits};
+use emberd_proto::link::{CHECKPOINT_PROCESSES, ContainerLimits, SandboxId};
 use emberd_proto::{Exit, Failure, FailureKind, Limit, LimitHit};
 use rustix::fs::{Dir, Mode, OFlags, openat};
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
@@ -22,16 +22,18 @@ use crate::duties::Duty;
 use crate::files::{Listing, Snapshot, Workdir};
 use crate::init::Init;
 use crate::message::{self, Message, MessageReader};
-use crate::meter::Meter;
+use crate::meter::{Cgroup, Meter};
 use crate::proxy::Relay;
 use crate::template;
 
 pub(crate) struct Sandbox {
+    pub(crate) id: SandboxId,
     /// Absent where the container is the sandbox.
     pub(crate) init: Option<Init>,
     runner: sync::Mutex<Runner>,
     _relay: Option<Relay>,
     proc: OwnedFd,
+    cgroup: Option<Arc<Cgroup>>,
     pub(crate) limits: ContainerLimits,
     pub(crate) workdir: Workdir,
     /// A session's files as they were last reported.
@@ -75,6 +77,12 @@ pub(crate) fn lock<T>(mutex: &sync::Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The kernel gives each user 64 MiB of pipes, and only tiny ones after that. So the pipes that
+/// nobody is using are kept small. One that holds output, or cannot grow, stays as it is.
+pub(crate) fn resize_pipe(pipe: impl AsFd, is_idle: bool) {
+    let _ = rustix::pipe::fcntl_setpipe_size(pipe, if is_idle { 4 << 10 } else { 64 << 10 });
+}
+
 impl Runner {
     pub(crate) fn watch(
         pid: Pid,
@@ -97,6 +105,7 @@ impl Runner {
 
 impl Sandbox {
     pub(crate) fn new(
+        id: SandboxId,
         init: Option<Init>,
         root: BorrowedFd,
         runner: Runner,
@@ -106,11 +115,13 @@ impl Sandbox {
     ) -> Result<Self> {
         let proc = openat(root, "proc", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         Ok(Self {
+            id,
             init,
             runner: runner.into(),
             _relay: relay,
             checkpoints: Checkpoints::new(proc.try_clone()?),
             proc,
+            cgroup: attendant.meter.cgroup(),
             limits,
             workdir: Workdir::open(root)?,
             known_files: sync::Mutex::default(),
@@ -124,6 +135,13 @@ impl Sandbox {
 
     pub(crate) fn replace_runner(&self, runner: Runner) {
         *lock(&self.runner) = runner;
+    }
+
+    /// Whether it uses over `limit`, where a cgroup can tell.
+    pub(crate) fn is_over(&self, limit: u64) -> Result<bool> {
+        let Some(cgroup) = &self.cgroup else { return Ok(false) };
+        let used = cgroup.memory(self.workdir.used_bytes()?)?;
+        Ok(self.checkpoints.discount(used, limit) > limit)
     }
 
     pub(crate) fn known_files(&self) -> MutexGuard<'_, Snapshot> {
@@ -198,8 +216,14 @@ impl Sandbox {
 
     /// Stands in for the freezer, where there is no cgroup.
     pub(crate) fn set_paused(&self, paused: bool) {
-        self.is_paused.store(paused, Relaxed);
-        self.set_stopped(paused);
+        if self.cgroup.is_none() {
+            self.is_paused.store(paused, Relaxed);
+            self.set_stopped(paused);
+        }
+        if let Ok(attendant) = self.attendant.try_lock() {
+            resize_pipe(&attendant.stdout, paused);
+            resize_pipe(&attendant.stderr, paused);
+        }
     }
 
     pub(crate) fn is_paused(&self) -> bool {

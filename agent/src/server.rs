@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, bail};
 use emberd_proto::Failure;
-use emberd_proto::link::{self, FromAgent, Link, SandboxId, Side, ToAgent};
+use emberd_proto::link::{self, FromAgent, Link, SandboxId, Setup, Side, ToAgent};
 
 use crate::container::Container;
 use crate::factory::Factory;
@@ -23,11 +23,7 @@ struct Server {
     sandboxes: Mutex<Sandboxes>,
 }
 
-#[derive(Default)]
-struct Sandboxes {
-    made: SandboxId,
-    live: HashMap<SandboxId, Arc<Sandbox>>,
-}
+type Sandboxes = HashMap<SandboxId, Arc<Sandbox>>;
 
 pub(crate) fn serve(container: Container, link: UnixStream) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -72,8 +68,9 @@ impl Server {
     ) -> Result<Option<FromAgent>> {
         let (factory, input) = (&self.factory, Input::new(orders));
         let report = match operation {
-            ToAgent::Prepare { replacing } => {
-                return Ok(Some(FromAgent::Spare(self.prepare(replacing).await?)));
+            ToAgent::Prepare { used, spare } => {
+                self.prepare(used, spare).await?;
+                return Ok(Some(FromAgent::Prepared));
             }
             ToAgent::Run(id, job) => run::run(&self.sandbox(id)?, job, replies, input).await?,
             ToAgent::Cell(id, job) => {
@@ -81,7 +78,7 @@ impl Server {
             }
             ToAgent::Undo(id) => session::undo(&*self.sandbox(id)?, replies).await?,
             ToAgent::Files(id, operation) => {
-                transfer::perform(factory, &*self.sandbox(id)?, operation, replies, input).await?
+                transfer::perform(&*self.sandbox(id)?, operation, replies, input).await?
             }
             ToAgent::Attach(id, name) => {
                 factory.attach(&*self.sandbox(id)?, &name).await?;
@@ -95,29 +92,30 @@ impl Server {
                 self.sandbox(id)?.set_paused(paused);
                 return Ok(None);
             }
-            ToAgent::Input(_) | ToAgent::Commit => bail!("input came before an operation"),
+            ToAgent::Input(_) | ToAgent::Commit | ToAgent::Admitted(_) => {
+                bail!("input came before an operation")
+            }
         };
         Ok(Some(FromAgent::Finished(report)))
     }
 
-    async fn prepare(&self, replacing: Option<SandboxId>) -> Result<SandboxId> {
-        if let Some(id) = replacing {
-            let used = self.sandboxes().live.remove(&id).context("there is no such sandbox")?;
-            used.destroy().await?;
+    async fn prepare(&self, used: Vec<SandboxId>, spare: Option<SandboxId>) -> Result<()> {
+        for id in used {
+            let sandbox = self.sandboxes().remove(&id).context("there is no such sandbox")?;
+            sandbox.destroy().await?;
         }
-        let spare = self.factory.make().await?;
-        let mut sandboxes = self.sandboxes();
-        sandboxes.made += 1;
-        let id = sandboxes.made;
-        sandboxes.live.insert(id, Arc::new(spare));
-        if self.factory.setup.nested {
-            verify::no_strays(sandboxes.live.len())?;
+        if let Some(id) = spare {
+            let sandbox = self.factory.make(id).await?;
+            self.sandboxes().insert(id, Arc::new(sandbox));
         }
-        Ok(id)
+        // Among neighbours' processes none can be called a stray. There the daemon removes each used
+        // sandbox's cgroup, which the kernel allows only when it is empty.
+        let Setup { nested, is_shared, .. } = self.factory.setup;
+        if nested && !is_shared { verify::no_strays(self.sandboxes().len()) } else { Ok(()) }
     }
 
     fn sandbox(&self, id: SandboxId) -> Result<Arc<Sandbox>> {
-        self.sandboxes().live.get(&id).cloned().context("there is no such sandbox")
+        self.sandboxes().get(&id).cloned().context("there is no such sandbox")
     }
 
     fn sandboxes(&self) -> MutexGuard<'_, Sandboxes> {

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use crate::checkpoint::{self, Point};
 use crate::factory::Factory;
-use crate::sandbox::{Attendant, Sandbox};
+use crate::sandbox::{Attendant, Sandbox, resize_pipe};
 use crate::server::Replies;
 use crate::supervisor::{self, Kind};
 
@@ -32,7 +32,7 @@ pub(crate) async fn cell(
         *attendant = factory.revive(sandbox).await?;
     }
     // A cell has no stdin.
-    let is_blank = attendant.stdin.take().is_some();
+    let is_blank = attendant.stdin.take().inspect(|stdin| resize_pipe(stdin, true)).is_some();
     if is_blank && !factory.setup.has_cgroup {
         start_watchdog(sandbox, budget, checkpoint)?;
     }

@@ -42,10 +42,12 @@ impl Loaded {
             .spawn()
             .with_context(|| format!("cannot start {} in the container", setup.python))?;
         let preload = setup.preload.join(" ");
+        // A warm spare takes megabytes more, which thousands of sessions cannot afford.
+        let warmth: &[u8] = if setup.is_shared { b"" } else { b"warm" };
         // A Python that is already dead is reported below, with what it printed.
         let _ = message::send(
             socket.as_fd(),
-            &[b"load", &setup.syscall_filter, preload.as_bytes()],
+            &[b"load", &setup.syscall_filter, preload.as_bytes(), warmth],
             &[],
         );
         let answer = await_answer(&socket, output, link)?;

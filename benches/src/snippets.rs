@@ -60,6 +60,10 @@ pub fn million_lines() -> Snippet {
     Snippet::new("million lines", "for i in range(1_000_000): print(i)", &stdout)
 }
 
+/// Makes `frame`, of 100 MB.
+pub const LARGE_FRAME: &str =
+    "import numpy, pandas; frame = pandas.DataFrame({'a': numpy.ones(12_500_000)})";
+
 /// Everyday programs, which show whether the figures for the others are typical.
 pub fn others() -> Vec<Snippet> {
     let json = "import json, re\nprint(json.dumps(re.findall(r'\\d+', 'a1b22')))";

@@ -23,5 +23,6 @@ mod protocol;
 mod pythons;
 mod repl;
 mod sessions;
+mod sharing;
 mod systemd;
 mod table;

@@ -90,8 +90,10 @@ macro_rules! in_every_mode {
         $crate::in_modes!([
             docker_recycle = DockerRecycle,
             docker_never = DockerNever,
+            docker_share = DockerShare,
             embedded_recycle = EmbeddedRecycle,
             embedded_never = EmbeddedNever,
+            embedded_share = EmbeddedShare,
             unprivileged = Unprivileged,
         ]: $($test),+);
     };

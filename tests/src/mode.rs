@@ -3,11 +3,13 @@
 /// A runtime, a `reuse` setting and a user.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mode {
-    /// This and the next use Podman under `scripts/with-podman`.
+    /// This and the next two use Podman under `scripts/with-podman`.
     DockerRecycle,
     DockerNever,
+    DockerShare,
     EmbeddedRecycle,
     EmbeddedNever,
+    EmbeddedShare,
     /// The embedded runtime as an ordinary user without cgroups: the watchdog enforces the limits.
     Unprivileged,
 }
@@ -16,9 +18,17 @@ impl Mode {
     /// The value of `EMBERD_RUNTIME`.
     pub fn runtime(self) -> &'static str {
         match self {
-            Self::DockerRecycle | Self::DockerNever if crate::engine::is_podman() => "podman",
-            Self::DockerRecycle | Self::DockerNever => "docker",
-            Self::EmbeddedRecycle | Self::EmbeddedNever | Self::Unprivileged => "embedded",
+            Self::DockerRecycle | Self::DockerNever | Self::DockerShare => {
+                if crate::engine::is_podman() {
+                    "podman"
+                } else {
+                    "docker"
+                }
+            }
+            Self::EmbeddedRecycle
+            | Self::EmbeddedNever
+            | Self::EmbeddedShare
+            | Self::Unprivileged => "embedded",
         }
     }
 
@@ -27,6 +37,7 @@ impl Mode {
         match self {
             Self::DockerRecycle | Self::EmbeddedRecycle | Self::Unprivileged => "recycle",
             Self::DockerNever | Self::EmbeddedNever => "never",
+            Self::DockerShare | Self::EmbeddedShare => "share",
         }
     }
 
@@ -35,6 +46,10 @@ impl Mode {
     }
 
     pub fn recycles(self) -> bool {
-        self.reuse() == "recycle"
+        self.reuse() != "never"
+    }
+
+    pub fn shares(self) -> bool {
+        self.reuse() == "share"
     }
 }

@@ -39,11 +39,15 @@ impl Rig {
 
     /// Whether this machine can run the mode. Where it cannot, says so loudly; in CI, panics.
     pub fn is_available(&self) -> bool {
-        let is_available = !self.mode.has_engine() || engine::answers();
-        if !is_available {
-            skip("no Docker engine");
-        }
-        is_available
+        let lack = if self.mode.has_engine() && !engine::answers() {
+            "no Docker engine"
+        } else if self.mode.shares() && !nix::unistd::Uid::effective().is_root() {
+            "shared containers are tested as root"
+        } else {
+            return true;
+        };
+        skip(lack);
+        false
     }
 
     /// Fresh folders and settings for this mode, with no daemon yet.
@@ -58,7 +62,9 @@ impl Rig {
     pub fn shared(&self) -> &'static Daemon {
         self.slot().get_or_init(|| {
             // One test's endless loop must not keep another's run waiting.
-            let home = self.home().set("EMBERD_CORES", "8").set("EMBERD_POOL_SIZE", "2");
+            let home = self.home().set("EMBERD_CORES", "8");
+            // With one shared container, whatever runs at once is a neighbour.
+            let home = home.set("EMBERD_POOL_SIZE", if self.mode.shares() { "1" } else { "2" });
             let home = home.set("EMBERD_MAX_SANDBOXES", "64");
             let daemon = home.config(include_str!("shared.toml")).serve();
             // A first build may outlast any test's patience. The tests that need it report a failure.

@@ -18,10 +18,10 @@ _MAX_DESCRIPTORS = 16
 
 
 def serve(interpreter: Interpreter) -> None:
-    """Serves the agent. Returns only in a runner, confined and warm."""
+    """Serves the agent. Returns only in a runner, once it is confined."""
     agent = _socket.socket(fileno=os.dup(0))
     _redirect_to_null(0)
-    _, program, preload = messages.decode(agent.recv(_MAX_PACKET))
+    _, program, preload, warms_spares = messages.decode(agent.recv(_MAX_PACKET))
     syscall_filter = native.SeccompProgram(len(program) // 8, program)
     try:
         _load(interpreter, preload.decode().split())
@@ -39,7 +39,8 @@ def serve(interpreter: Interpreter) -> None:
     try:
         confine.confine(handles, syscall_filter)
         randomness.reseed()
-        runner.rehearse(interpreter)
+        if warms_spares:
+            runner.rehearse(interpreter)
         confine.keep_only_stdio(handles, inherited)
     except Exception as error:
         os.write(messages.CONTROL, messages.encode(b"failed", messages.text(str(error), 1500)))

@@ -13,7 +13,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::CapabilitySet;
 
 use crate::builder::Builder;
-use crate::meter::Cgroup;
+use crate::meter::Hierarchy;
 use crate::privileges;
 use crate::template::Loaded;
 
@@ -21,7 +21,8 @@ use crate::template::Loaded;
 pub(crate) struct Container {
     pub(crate) setup: Setup,
     pub(crate) greeting: Greeting,
-    pub(crate) cgroup: Option<Cgroup>,
+    /// Its own cgroup or, where it is shared, the parent of its sandboxes'.
+    pub(crate) cgroup: Option<Hierarchy>,
     /// Absent where the container is the sandbox.
     pub(crate) builder: Option<Builder>,
     pub(crate) template: Loaded,
@@ -32,7 +33,9 @@ impl Container {
         let (cgroup, builder) = confine(&setup, link).map_err(Failure::unavailable)?;
         let template = Loaded::start(&setup, Some(link)).map_err(Failure::invalid)?;
         privileges::keep_only(CapabilitySet::empty()).map_err(Failure::unavailable)?;
-        let baseline_bytes = cgroup.as_ref().map_or(Ok(0), Cgroup::memory);
+        let baseline_bytes = cgroup
+            .as_ref()
+            .map_or(Ok(0), |it| Ok::<_, anyhow::Error>(it.containers()?.baseline_bytes));
         let greeting = Greeting {
             python_version: template.python_version.clone(),
             baseline_bytes: baseline_bytes.map_err(Failure::unavailable)?,
@@ -41,7 +44,10 @@ impl Container {
     }
 }
 
-fn confine(setup: &Setup, link: &UnixStream) -> anyhow::Result<(Option<Cgroup>, Option<Builder>)> {
+fn confine(
+    setup: &Setup,
+    link: &UnixStream,
+) -> anyhow::Result<(Option<Hierarchy>, Option<Builder>)> {
     rustix::thread::set_no_new_privs(true).context("cannot set no-new-privileges")?;
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?;
@@ -50,7 +56,8 @@ fn confine(setup: &Setup, link: &UnixStream) -> anyhow::Result<(Option<Cgroup>, 
     }
     anyhow::ensure!(rustix::process::getpid().is_init(), "the agent is not PID 1 of its container");
     // Its files are opened now, since nesting hides them.
-    let cgroup = setup.has_cgroup.then(|| Cgroup::open(Path::new(paths::CGROUP))).transpose()?;
+    let folder = Path::new(if setup.is_shared { paths::SANDBOX_CGROUPS } else { paths::CGROUP });
+    let cgroup = setup.has_cgroup.then(|| Hierarchy::open(folder)).transpose()?;
     if !setup.nested {
         return Ok((cgroup, None));
     }

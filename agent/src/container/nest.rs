@@ -23,6 +23,7 @@ pub(crate) fn enter(setup: &Setup) -> Result<()> {
     shorten_dev()?;
     mounts::mask("/sys")?;
     mounts::mask(paths::LINK)?;
+    mounts::mask(paths::SANDBOX_CGROUPS)?;
     // An image's volumes are writable, and would carry files from one sandbox to the next.
     let own = ["/proc", paths::WORKDIR, "/tmp"];
     mounts::seal_all(own.into_iter().chain(setup.writable.iter().map(String::as_str)))?;

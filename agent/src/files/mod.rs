@@ -101,6 +101,11 @@ impl Workdir {
         self.open_file(path, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)
     }
 
+    pub(crate) fn used_bytes(&self) -> io::Result<u64> {
+        let disk = fs::fstatvfs(&self.folder)?;
+        Ok(disk.f_blocks.saturating_sub(disk.f_bfree) * disk.f_frsize)
+    }
+
     fn draft_name(&self) -> String {
         format!("{DRAFT_PREFIX}{}", self.drafts.fetch_add(1, Relaxed))
     }

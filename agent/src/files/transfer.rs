@@ -10,7 +10,6 @@ use emberd_proto::{Event, Failure, FailureKind, Limit, LimitHit, Outcome, Status
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 
 use super::{SAFELY, Snapshot, send_contents};
-use crate::factory::Factory;
 use crate::input::Input;
 use crate::sandbox::Sandbox;
 use crate::server::Replies;
@@ -19,7 +18,6 @@ use crate::server::Replies;
 const MEMORY_CHECK_BYTES: u64 = 4 * MIB;
 
 pub(crate) async fn perform(
-    factory: &Factory,
     sandbox: &Sandbox,
     operation: FileOperation,
     replies: &Replies,
@@ -28,7 +26,7 @@ pub(crate) async fn perform(
     let mut outcome = Outcome::new(Status::Ok);
     match operation {
         FileOperation::Write { path, memory_bytes } => {
-            write(factory, sandbox, &path, memory_bytes, input).await?;
+            write(sandbox, &path, memory_bytes, input).await?;
         }
         FileOperation::Read { path } => read(sandbox, path, replies).await?,
         FileOperation::List { folder } => {
@@ -70,13 +68,7 @@ async fn read(sandbox: &Sandbox, path: Vec<u8>, replies: &Replies) -> Result<()>
 }
 
 /// Writes under another name first, so that an upload that fails leaves an older file as it was.
-async fn write(
-    factory: &Factory,
-    sandbox: &Sandbox,
-    path: &[u8],
-    memory_bytes: u64,
-    mut input: Input,
-) -> Result<()> {
+async fn write(sandbox: &Sandbox, path: &[u8], memory_bytes: u64, mut input: Input) -> Result<()> {
     let shown = String::from_utf8_lossy(path);
     let refuse = |error: io::Error| sandbox.refusal("write", &shown, &error);
     let (folder, name) = sandbox.workdir.locate(path, true).map_err(refuse)?;
@@ -91,8 +83,7 @@ async fn write(
             unchecked += bytes.len() as u64;
             if unchecked >= MEMORY_CHECK_BYTES {
                 unchecked = 0;
-                let used = factory.memory_in_use()?;
-                if sandbox.checkpoints.discount(used, memory_bytes) > memory_bytes {
+                if sandbox.is_over(memory_bytes)? {
                     let hit = LimitHit { limit: Limit::Memory, value: memory_bytes };
                     let message =
                         format!("cannot write {shown:?}: files count as memory, and {hit}");

@@ -1,16 +1,27 @@
-//! Reads the container's own cgroup, of version 1 or 2.
+//! Reads a cgroup, of version 1 or 2.
 
 use std::fs::File;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rustix::fs::{Mode, OFlags, openat};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::{field, reread};
 
+/// A cgroup's folders, which stay open once they are hidden.
+pub(crate) enum Hierarchy {
+    V1 { memory: File, cpu: File, cpuacct: File, pids: File },
+    V2(File),
+}
+
 pub(crate) struct Cgroup {
     is_v2: bool,
+    /// Whether the agent and the template are in it too.
+    is_containers: bool,
+    /// The memory that it uses with no sandbox in it.
+    pub(crate) baseline_bytes: u64,
     memory_stat: File,
     memory_events: File,
     cpu_stat: File,
@@ -29,29 +40,59 @@ pub(super) struct Counters {
     pub(super) refused_forks: u64,
 }
 
-impl Cgroup {
+impl Hierarchy {
     pub(crate) fn open(root: &Path) -> Result<Self> {
-        let is_v2 = root.join("cgroup.controllers").exists();
-        let open = |v1: &str, v2: &str| {
-            let path = root.join(if is_v2 { v2 } else { v1 });
-            File::open(&path)
-                .with_context(|| format!("cannot read the cgroup's {}", path.display()))
+        let open = |name: &str| {
+            let path = root.join(name);
+            File::open(&path).with_context(|| format!("cannot read the cgroup {}", path.display()))
         };
-        Ok(Self {
-            is_v2,
-            memory_stat: open("memory/memory.stat", "memory.stat")?,
-            memory_events: open("memory/memory.oom_control", "memory.events")?,
-            cpu_stat: open("cpu/cpu.stat", "cpu.stat")?,
-            cpu_usage: (!is_v2).then(|| open("cpuacct/cpuacct.usage", "")).transpose()?,
-            pids_events: open("pids/pids.events", "pids.events")?,
-        })
+        if root.join("cgroup.controllers").exists() {
+            return Ok(Self::V2(open("")?));
+        }
+        let [memory, cpu, cpuacct, pids] = ["memory", "cpu", "cpuacct", "pids"].map(open);
+        Ok(Self::V1 { memory: memory?, cpu: cpu?, cpuacct: cpuacct?, pids: pids? })
     }
 
-    /// The bytes that the kernel cannot take back: anonymous memory and tmpfs, but no file cache.
-    pub(crate) fn memory(&self) -> Result<u64> {
+    /// The cgroup itself, whose use so far is not the sandbox's.
+    pub(crate) fn containers(&self) -> Result<Cgroup> {
+        let cgroup = Cgroup { is_containers: true, ..self.child(".")? };
+        Ok(Cgroup { baseline_bytes: cgroup.memory(0)?, ..cgroup })
+    }
+
+    pub(crate) fn child(&self, name: &str) -> Result<Cgroup> {
+        let ([memory, cpu, pids], cpuacct) = match self {
+            Self::V1 { memory, cpu, cpuacct, pids } => ([memory, cpu, pids], Some(cpuacct)),
+            Self::V2(folder) => ([folder; 3], None),
+        };
+        let open = |folder: &File, file: &str| {
+            let opened = openat(folder, format!("{name}/{file}"), OFlags::CLOEXEC, Mode::empty());
+            opened.map(File::from).with_context(|| format!("cannot read the cgroup's {file}"))
+        };
+        let is_v2 = cpuacct.is_none();
+        Ok(Cgroup {
+            is_v2,
+            is_containers: false,
+            baseline_bytes: 0,
+            memory_stat: open(memory, "memory.stat")?,
+            memory_events: open(
+                memory,
+                if is_v2 { "memory.events" } else { "memory.oom_control" },
+            )?,
+            cpu_stat: open(cpu, "cpu.stat")?,
+            cpu_usage: cpuacct.map(|folder| open(folder, "cpuacct.usage")).transpose()?,
+            pids_events: open(pids, "pids.events")?,
+        })
+    }
+}
+
+impl Cgroup {
+    /// The sandbox's bytes that the kernel cannot take back: anonymous memory and tmpfs, but no file
+    /// cache. Files that the agent wrote are charged to the agent, so they count by `scratch_bytes`.
+    pub(crate) fn memory(&self, scratch_bytes: u64) -> Result<u64> {
         let stat = reread(&self.memory_stat)?;
         let anonymous = number(&stat, if self.is_v2 { "anon" } else { "rss" })?;
-        Ok(anonymous + number(&stat, "shmem")?)
+        let shared = number(&stat, "shmem")?.max(scratch_bytes);
+        Ok((anonymous + shared).saturating_sub(self.baseline_bytes))
     }
 
     pub(super) fn counters(&self) -> Result<Counters> {
@@ -63,7 +104,7 @@ impl Cgroup {
             None => (number(&stat, "usage_usec")? * 1000, number(&stat, "throttled_usec")? * 1000),
         };
         Ok(Counters {
-            cpu: Duration::from_nanos(used).saturating_sub(own),
+            cpu: Duration::from_nanos(used).saturating_sub(own * u32::from(self.is_containers)),
             throttled: Duration::from_nanos(throttled),
             oom_kills: number(&reread(&self.memory_events)?, "oom_kill")?,
             refused_forks: number(&reread(&self.pids_events)?, "max")?,
@@ -84,8 +125,8 @@ mod tests {
         for (path, contents) in files {
             crate::mounts::write_file(&root.path().join(path), contents).unwrap();
         }
-        let cgroup = Cgroup::open(root.path()).unwrap();
-        (cgroup.memory().unwrap(), cgroup.counters().unwrap())
+        let cgroup = Hierarchy::open(root.path()).unwrap().child(".").unwrap();
+        (cgroup.memory(0).unwrap(), cgroup.counters().unwrap())
     }
 
     #[test]
@@ -107,7 +148,7 @@ mod tests {
         for (memory, counters) in [v1, v2] {
             assert_eq!((memory, counters.oom_kills, counters.refused_forks), (520, 2, 4));
             assert_eq!(counters.throttled, Duration::from_millis(3));
-            assert!((850..900).contains(&counters.cpu.as_secs()));
+            assert_eq!(counters.cpu, Duration::from_mins(15));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Measures what a sandbox uses, and notices when it meets a limit.
 //!
-//! The numbers come from the container's cgroup where it has one. Otherwise they come from `/proc`,
-//! and the meter is also the watchdog that holds the sandbox to its share of the processors.
+//! The numbers come from the sandbox's cgroup or its container's. Without either they come from
+//! `/proc`, and the meter is also the watchdog that holds the sandbox to its share of the processors.
 
 mod cgroup;
 mod pace;
@@ -20,8 +20,8 @@ use emberd_proto::{Limit, LimitHit, Usage};
 use rustix::fs::{Mode, OFlags, fstatvfs, openat};
 use rustix::process::Pid;
 
-pub(crate) use self::cgroup::Cgroup;
 use self::cgroup::Counters;
+pub(crate) use self::cgroup::{Cgroup, Hierarchy};
 use self::pace::Pace;
 use self::processes::Processes;
 use crate::checkpoint::Checkpoints;
@@ -35,7 +35,7 @@ const LONGEST_INTERVAL: Duration = Duration::from_millis(25);
 const CPU_SLACK: Duration = Duration::from_millis(40);
 
 enum Source {
-    Cgroup { cgroup: Arc<Cgroup>, baseline_bytes: u64, start: Counters },
+    Cgroup { cgroup: Arc<Cgroup>, start: Counters },
     Processes(Processes),
 }
 
@@ -117,22 +117,21 @@ impl Tally {
 }
 
 impl Meter {
-    /// A meter for a spare, given the runner's `/proc` status, and the container's cgroup with the
-    /// memory that it uses when empty.
+    /// A meter for a spare, given the runner's `/proc` status.
     pub(crate) fn new(
         root: BorrowedFd,
         runner: Pid,
         status: &str,
-        cgroup: Option<(Arc<Cgroup>, u64)>,
+        cgroup: Option<Arc<Cgroup>>,
         setup: &Setup,
     ) -> Result<Self> {
         let open = |path: &str| {
             openat(root, &path[1..], OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
         };
-        let (source, spare_bytes) = if let Some((cgroup, baseline_bytes)) = cgroup {
-            let spare_bytes = cgroup.memory()?.saturating_sub(baseline_bytes);
+        let (source, spare_bytes) = if let Some(cgroup) = cgroup {
+            let spare_bytes = cgroup.memory(0)?;
             let start = cgroup.counters()?;
-            (Source::Cgroup { cgroup, baseline_bytes, start }, spare_bytes)
+            (Source::Cgroup { cgroup, start }, spare_bytes)
         } else {
             let processes = Processes::new(open("/proc")?, runner, status);
             let spare_bytes = processes.spare_bytes;
@@ -168,7 +167,7 @@ impl Meter {
     /// Starts the clock and the counters anew, in a sandbox that has been running.
     pub(crate) fn start_again(&mut self) -> Result<()> {
         match &mut self.source {
-            Source::Cgroup { cgroup, start, .. } => *start = cgroup.counters()?,
+            Source::Cgroup { cgroup, start } => *start = cgroup.counters()?,
             Source::Processes(processes) => processes.start_again(),
         }
         // The high-water mark may be an earlier cell's.
@@ -176,6 +175,11 @@ impl Meter {
         let Tally { memory, cpu_debt, stopped, .. } = self.tally;
         self.tally = Tally { cpu_debt, stopped, ..Tally::new(memory) };
         Ok(())
+    }
+
+    pub(crate) fn cgroup(&self) -> Option<Arc<Cgroup>> {
+        let Source::Cgroup { cgroup, .. } = &self.source else { return None };
+        Some(cgroup.clone())
     }
 
     pub(crate) fn elapsed(&self) -> Duration {
@@ -194,10 +198,10 @@ impl Meter {
         let before = self.tally.cpu;
         let (mut out_of_memory, out_of_processes);
         match &mut self.source {
-            Source::Cgroup { cgroup, baseline_bytes, start } => {
+            Source::Cgroup { cgroup, start } => {
                 let now = cgroup.counters()?;
                 if with_memory {
-                    self.tally.memory = cgroup.memory()?.saturating_sub(*baseline_bytes);
+                    self.tally.memory = cgroup.memory(scratch_bytes)?;
                 }
                 self.tally.cpu = now.cpu.saturating_sub(start.cpu);
                 self.tally.throttled = now.throttled.saturating_sub(start.throttled);

@@ -109,8 +109,12 @@ impl Choice for CgroupChoice {
 }
 
 impl Choice for Option<Reuse> {
-    const WORDS: &[(&str, Self)] =
-        &[("auto", None), ("recycle", Some(Reuse::Recycle)), ("never", Some(Reuse::Never))];
+    const WORDS: &[(&str, Self)] = &[
+        ("auto", None),
+        ("recycle", Some(Reuse::Recycle)),
+        ("never", Some(Reuse::Never)),
+        ("share", Some(Reuse::Share)),
+    ];
 }
 
 impl Choice for LogFormat {

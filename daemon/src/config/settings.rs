@@ -100,6 +100,8 @@ pub enum CgroupChoice {
 pub enum Reuse {
     Recycle,
     Never,
+    /// As `Recycle`, with many sandboxes in a container at once.
+    Share,
 }
 
 /// The shape of each profile's pool.
@@ -118,6 +120,8 @@ pub struct PoolSettings {
     /// A container is destroyed after this many requests, or at this age.
     pub max_uses: u64,
     pub max_age: Duration,
+    /// The most sandboxes in a container under [`Reuse::Share`].
+    pub capacity: u32,
 }
 
 /// A kind of sandbox. Each profile has its own pool.
@@ -194,6 +198,7 @@ impl Reuse {
         match self {
             Self::Recycle => "recycle",
             Self::Never => "never",
+            Self::Share => "share",
         }
     }
 }

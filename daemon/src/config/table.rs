@@ -113,6 +113,7 @@ fn pool(from: &mut Reader) -> Result<PoolSettings, Failure> {
         shrink_after: from.get(row("pool.shrink_after", Daemon, kinds::DELAY), seconds(60))?,
         max_uses: from.get(row("pool.max_uses", Daemon, kinds::count::<_, 1, 1_000_000_000>()), 10_000)?,
         max_age: from.get(row("pool.max_age", Daemon, kinds::SECONDS), seconds(3600))?,
+        capacity: from.get(row("pool.capacity", Daemon, kinds::count::<_, 2, 512>()), 256)?,
     })
 }
 

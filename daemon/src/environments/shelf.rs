@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use super::store::{Scratch, Store};
 use super::workshop::read_only;
 use super::{Environment, tree};
-use crate::runtime::Container;
+use crate::runtime::Sandbox;
 
 /// Where a container that is used once has its profile's environment.
 const BASE: &str = "/.emberd/base";
@@ -27,7 +27,7 @@ const PARTS: [&str; 6] = ["lib", "bin", "share", "include", "etc", ".emberd"];
 pub struct Shelf {
     base: Option<Arc<Environment>>,
     /// Absent where the agent mounts.
-    own_folder: Option<Scratch>,
+    own_folder: Option<Arc<Scratch>>,
     store: Store,
     /// What the present sandbox was last given. Files that it has open outlive the earlier ones.
     attached: Mutex<Option<Arc<Environment>>>,
@@ -39,7 +39,7 @@ impl Shelf {
         base: Option<Arc<Environment>>,
         recycles: bool,
     ) -> io::Result<Self> {
-        let own_folder = (!recycles).then(|| store.scratch()).transpose()?;
+        let own_folder = (!recycles).then(|| store.scratch().map(Arc::new)).transpose()?;
         let shelf = Self { base, own_folder, store, attached: Mutex::default() };
         if let Some(folder) = shelf.links() {
             tree::make_folder(&folder)?;
@@ -75,7 +75,7 @@ impl Shelf {
     /// Shows `environment` to the container's sandbox. The runner notices before it next runs code.
     pub async fn attach(
         &self,
-        container: &Container,
+        sandbox: &Sandbox,
         environment: &Arc<Environment>,
     ) -> Result<(), Failure> {
         if self.current().is_some_and(|current| current.id() == environment.id()) {
@@ -87,15 +87,17 @@ impl Shelf {
             copied
                 .map_err(|error| Failure::internal(format!("cannot attach packages: {error}")))?;
         } else {
-            container.attach(environment.id()).await?;
+            sandbox.attach(environment.id()).await?;
         }
         *self.attached.lock() = Some(environment.clone());
         Ok(())
     }
 
-    /// For when the sandbox is gone, and its mounts with it.
-    pub fn clear(&self) {
-        self.attached.lock().take();
+    /// The same, for a sandbox that has been given nothing yet.
+    #[must_use]
+    pub fn for_sandbox(&self) -> Self {
+        let (base, own_folder) = (self.base.clone(), self.own_folder.clone());
+        Self { base, own_folder, store: self.store.clone(), attached: Mutex::default() }
     }
 
     fn links(&self) -> Option<PathBuf> {

@@ -72,7 +72,7 @@ impl Workshop {
             return_file_data: false,
         };
         let (sender, receiver) =
-            container.0.begin(ToAgent::Run(container.0.sandbox(), job)).await?;
+            container.0.begin(ToAgent::Run(container.0.lend().id(), job)).await?;
         let feed = async move {
             for chunk in input.chunks(CHUNK) {
                 let _ = sender.send(ToAgent::Input(chunk.to_vec())).await;

@@ -16,8 +16,8 @@ use super::machine::{Action, Event, Id, Machine, Order, Ticket, Time};
 use super::meters::Meters;
 use super::{Lifecycle, Owner, Shape, keeper};
 
-/// The answer to a request for a container.
-pub(super) type Answer<C> = Result<(Id, Arc<C>), Failure>;
+/// A sandbox, and which container it is in.
+pub(super) type Answer<L> = Result<(Id, <L as Lifecycle>::Sandbox), Failure>;
 
 pub(super) struct Driver<L: Lifecycle> {
     pub(super) profile: String,
@@ -29,13 +29,13 @@ pub(super) struct Driver<L: Lifecycle> {
     runtime: Handle,
     epoch: Instant,
     alarm_moved: Notify,
-    state: Mutex<State<L::Container>>,
+    state: Mutex<State<L>>,
 }
 
-struct State<C> {
+struct State<L: Lifecycle> {
     machine: Machine,
-    kept: HashMap<Id, Kept<C>>,
-    waiters: HashMap<Ticket, oneshot::Sender<Answer<C>>>,
+    kept: HashMap<Id, Kept<L::Container>>,
+    waiters: HashMap<Ticket, oneshot::Sender<Answer<L>>>,
     last_ticket: Ticket,
     /// When the timer next fires. It only ever moves closer, so most events leave the timer asleep.
     alarm: Option<Time>,
@@ -88,7 +88,7 @@ impl<L: Lifecycle> Driver<L> {
     pub(super) fn request(
         self: &Arc<Self>,
         owner: Owner,
-    ) -> (Ticket, oneshot::Receiver<Answer<L::Container>>) {
+    ) -> (Ticket, oneshot::Receiver<Answer<L>>) {
         let (sender, receiver) = oneshot::channel();
         let mut state = self.state.lock();
         state.last_ticket += 1;
@@ -113,7 +113,7 @@ impl<L: Lifecycle> Driver<L> {
         PoolStatus { profile: self.profile.clone(), ..self.state.lock().machine.status() }
     }
 
-    fn step(self: &Arc<Self>, state: &mut State<L::Container>, event: Event) {
+    fn step(self: &Arc<Self>, state: &mut State<L>, event: Event) {
         match &event {
             Event::Cancelled(ticket) => drop(state.waiters.remove(ticket)),
             Event::Destroyed(id) => drop(state.kept.remove(id)),
@@ -134,13 +134,13 @@ impl<L: Lifecycle> Driver<L> {
         }
     }
 
-    fn perform(self: &Arc<Self>, state: &mut State<L::Container>, action: Action) {
+    fn perform(self: &Arc<Self>, state: &mut State<L>, action: Action) {
         match action {
             Action::Start(id) => drop(self.runtime.spawn(keeper::start(Arc::clone(self), id))),
             // A keeper outlives its entry in `kept`, unless the runtime itself is going down.
             Action::Order(id, order) => drop(state.kept[&id].orders.send(order)),
             Action::Grant(ticket, id) => {
-                state.answer(ticket, Ok((id, Arc::clone(&state.kept[&id].container))));
+                state.answer(ticket, Ok((id, self.lifecycle.lend(&state.kept[&id].container))));
             }
             Action::Refuse(ticket, failure) => {
                 self.meters.refused(failure.kind);
@@ -171,8 +171,8 @@ impl<L: Lifecycle> Driver<L> {
     }
 }
 
-impl<C> State<C> {
-    fn answer(&mut self, ticket: Ticket, answer: Answer<C>) {
+impl<L: Lifecycle> State<L> {
+    fn answer(&mut self, ticket: Ticket, answer: Answer<L>) {
         // A waiter withdraws its ticket before it drops its receiver, so no answer is lost.
         if let Some(waiter) = self.waiters.remove(&ticket) {
             drop(waiter.send(answer));

@@ -1,4 +1,4 @@
-//! A request's hold on the pool: first a place in the queue, then a container.
+//! A request's hold on the pool: first a place in the queue, then a sandbox.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -11,33 +11,35 @@ use super::driver::{Answer, Driver};
 use super::machine::{Condition, Event, Id, Ticket};
 use super::{Lifecycle, Owner};
 
-/// The sole use of a container. Dropped without [`release`](Self::release), it is destroyed.
+/// The use of a sandbox. Dropped without [`release`](Self::release), its container serves no more.
 #[must_use = "dropping a lease destroys its container"]
 pub struct Lease<L: Lifecycle> {
     driver: Arc<Driver<L>>,
     id: Id,
-    container: Arc<L::Container>,
+    sandbox: L::Sandbox,
     condition: Condition,
 }
 
 impl<L: Lifecycle> Lease<L> {
-    /// Hands the container back after a clean end, to be recycled where the pool allows.
+    /// Hands the sandbox back after a clean end, for its container to be recycled where the pool allows.
     pub fn release(mut self) {
         self.condition = Condition::Used;
     }
 }
 
 impl<L: Lifecycle> Deref for Lease<L> {
-    type Target = L::Container;
+    type Target = L::Sandbox;
 
     fn deref(&self) -> &Self::Target {
-        &self.container
+        &self.sandbox
     }
 }
 
 impl<L: Lifecycle> Drop for Lease<L> {
     fn drop(&mut self) {
-        self.driver.handle(Event::Returned(self.id, self.condition));
+        let is_current = self.driver.lifecycle.take_back(&self.sandbox, true);
+        let condition = if is_current { self.condition } else { Condition::Suspect };
+        self.driver.handle(Event::Returned(self.id, condition));
     }
 }
 
@@ -48,16 +50,16 @@ pub(super) async fn acquire<L: Lifecycle>(
     let began = Instant::now();
     let (ticket, answer) = driver.request(owner);
     let mut place = Place { driver, ticket, answer };
-    let (id, container) = (&mut place.answer).await.map_err(Failure::internal)??;
+    let (id, sandbox) = (&mut place.answer).await.map_err(Failure::internal)??;
     driver.meters.wait_time.record(began.elapsed());
-    Ok(Lease { driver: Arc::clone(driver), id, container, condition: Condition::Suspect })
+    Ok(Lease { driver: Arc::clone(driver), id, sandbox, condition: Condition::Suspect })
 }
 
 /// A place in the queue, given up on drop.
 struct Place<'a, L: Lifecycle> {
     driver: &'a Arc<Driver<L>>,
     ticket: Ticket,
-    answer: oneshot::Receiver<Answer<L::Container>>,
+    answer: oneshot::Receiver<Answer<L>>,
 }
 
 impl<L: Lifecycle> Drop for Place<'_, L> {
@@ -68,7 +70,8 @@ impl<L: Lifecycle> Drop for Place<'_, L> {
             // A grant may have come in between. None can come now.
             unread = self.answer.try_recv();
         }
-        if let Ok(Ok((id, _))) = unread {
+        if let Ok(Ok((id, sandbox))) = unread {
+            self.driver.lifecycle.take_back(&sandbox, false);
             self.driver.handle(Event::Returned(id, Condition::Untouched));
         }
     }

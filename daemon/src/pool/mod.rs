@@ -1,4 +1,4 @@
-//! Keeps containers warm, and lends each to one request at a time.
+//! Keeps containers warm, and lends out their sandboxes.
 //!
 //! Every decision is made by `machine`, which does no I/O and reads no clock. `driver` feeds it
 //! events under one lock, and `keeper`, a task for each container, makes the [`Lifecycle`] calls.
@@ -29,6 +29,7 @@ use crate::config::PoolSettings;
 #[async_trait]
 pub trait Lifecycle: Send + Sync + 'static {
     type Container: Send + Sync + 'static;
+    type Sandbox: Send + Sync + 'static;
 
     /// Starts a container with a spare sandbox waiting. Never dropped half-way, since that could
     /// leak the container, so it must bound its own time.
@@ -38,7 +39,14 @@ pub trait Lifecycle: Send + Sync + 'static {
 
     async fn thaw(&self, container: &Self::Container) -> Result<(), Failure>;
 
-    /// Checks that nothing is left of the last request, and makes the next spare.
+    /// Takes the container's spare. Called under the pool's lock.
+    fn lend(&self, container: &Arc<Self::Container>) -> Self::Sandbox;
+
+    /// Leaves a sandbox for the next `recycle` or, if it is not used, as a spare again. Returns
+    /// whether its container may serve further requests.
+    fn take_back(&self, sandbox: &Self::Sandbox, is_used: bool) -> bool;
+
+    /// Checks that nothing is left of the used sandboxes, and makes a spare where there is none.
     async fn recycle(&self, container: &Self::Container) -> Result<(), Failure>;
 
     /// Completes if the container dies by itself.
@@ -58,6 +66,8 @@ pub struct Shape {
     pub overflow: usize,
     /// Whether a container may serve more than one request.
     pub recycles: bool,
+    /// How many requests it may serve at once.
+    pub capacity: u32,
     /// The most containers that start at once.
     pub parallel_starts: usize,
 }
@@ -77,7 +87,7 @@ impl<L: Lifecycle> Pool<L> {
         Self { driver: Driver::spawn(profile, lifecycle, shape, first) }
     }
 
-    /// Takes a container, waiting in the queue if none is free. Cancel-safe.
+    /// Takes a sandbox, waiting in the queue if none is free. Cancel-safe.
     pub async fn acquire(&self, owner: Owner) -> Result<Lease<L>, Failure> {
         lease::acquire(&self.driver, owner).await
     }

@@ -1,6 +1,6 @@
 //! A running container, as the daemon talks to it. Nothing that comes out of one is trusted.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::Arc;
 use std::time::Duration;
 
 use emberd_proto::codec::{self, FrameReader};
@@ -11,7 +11,8 @@ use parking_lot::Mutex;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use super::{Blueprint, Bounds, Launched, Runtime, Walls};
+use super::berths::Berths;
+use super::{Blueprint, Bounds, Launched, Room, Runtime, Sandbox, Walls};
 use crate::egress;
 
 /// Room inside the walls for the agent, the template and the kernel's own use. The agent holds a
@@ -19,50 +20,54 @@ use crate::egress;
 const HEADROOM: u64 = 64 * MIB;
 /// Preloads may be large, and the machine slow.
 const LOAD_TIME: Duration = Duration::from_mins(5);
-const PREPARE_TIME: Duration = Duration::from_mins(1);
+const ORDER_TIME: Duration = Duration::from_mins(1);
 
 /// One operation's messages to and from an agent.
 pub type AgentChannel = link::Channel<ToAgent, FromAgent>;
-
-/// What one request's sandbox may use.
-#[derive(Debug, Clone, Copy)]
-pub struct Room {
-    pub memory_bytes: u64,
-    /// They have as much memory again, and processes of their own.
-    pub checkpoints: bool,
-}
-
-impl Room {
-    pub fn of(memory_bytes: u64) -> Self {
-        Self { memory_bytes, checkpoints: false }
-    }
-
-    fn all_memory(self) -> u64 {
-        self.memory_bytes << u8::from(self.checkpoints)
-    }
-
-    fn extra_processes(self) -> u32 {
-        if self.checkpoints { link::CHECKPOINT_PROCESSES } else { 0 }
-    }
-}
 
 pub struct Container {
     walls: Box<dyn Walls>,
     link: Link<ToAgent, FromAgent>,
     greeting: Greeting,
-    has_freezer: bool,
-    usual_memory: u64,
-    usual_processes: u32,
+    pub(super) has_freezer: bool,
+    /// The sandboxes' own cgroups, where they share the container.
+    pub(super) berths: Option<Arc<Berths>>,
+    /// What a sandbox may use unless its request says otherwise, with emberd's own processes.
+    usual: Bounds,
     /// What the walls allow at present.
     bounds: Mutex<Bounds>,
-    sandbox: AtomicU64,
+    pub(super) stock: Mutex<Stock>,
+}
+
+/// The sandboxes that are not lent out.
+#[derive(Default)]
+pub(super) struct Stock {
+    made: SandboxId,
+    pub(super) spares: Vec<SandboxId>,
+    pub(super) used: Vec<SandboxId>,
 }
 
 impl Container {
     /// Starts a container, and waits until it has a spare sandbox.
     pub async fn start(runtime: &dyn Runtime, blueprint: &Blueprint) -> Result<Self, Failure> {
-        let wall_memory = blueprint.memory_bytes + HEADROOM;
-        let Launched { walls, mut link, setup } = runtime.launch(blueprint, wall_memory).await?;
+        let berths = Berths::open(runtime, blueprint)?;
+        let mut blueprint = blueprint.clone();
+        blueprint.mounts.extend(berths.iter().flat_map(|berths| berths.mounts()));
+        let started = Self::launch(runtime, &blueprint, berths.clone()).await;
+        if let (Err(_), Some(berths)) = (&started, berths) {
+            berths.remove_all().await;
+        }
+        started
+    }
+
+    async fn launch(
+        runtime: &dyn Runtime,
+        blueprint: &Blueprint,
+        berths: Option<Arc<Berths>>,
+    ) -> Result<Self, Failure> {
+        let wall_memory = blueprint.container_memory() + HEADROOM;
+        let Launched { walls, mut link, setup, member } =
+            runtime.launch(blueprint, wall_memory).await?;
         let greeting = match greet(&*walls, &mut link, &setup).await {
             Ok(greeting) => greeting,
             Err(failure) => {
@@ -71,20 +76,28 @@ impl Container {
             }
         };
         let (reader, writer) = link.into_split();
-        let (link, incoming) = Link::spawn(Side::Daemon, reader, writer);
-        egress::serve(&blueprint.network, incoming);
-        let processes = blueprint.limits.all_processes(setup.nested);
+        let (link, mut incoming) = Link::spawn(Side::Daemon, reader, writer);
+        let (network, doorman) = (blueprint.network.clone(), berths.clone());
+        tokio::spawn(async move {
+            if let Some(berths) = doorman
+                && let Some(channel) = incoming.recv().await
+            {
+                tokio::spawn(berths.admit_runners(member, channel));
+            }
+            egress::serve(&network, incoming);
+        });
+        let processes = blueprint.container_processes(setup.nested);
         let container = Self {
             walls,
             link,
             greeting,
             has_freezer: setup.has_cgroup,
-            usual_memory: blueprint.memory_bytes,
-            usual_processes: processes,
+            berths,
+            usual: Bounds { memory_bytes: blueprint.memory_bytes, processes },
             bounds: Bounds { memory_bytes: wall_memory, processes }.into(),
-            sandbox: 0.into(),
+            stock: Mutex::default(),
         };
-        if let Err(failure) = container.prepare(None).await {
+        if let Err(failure) = container.recycle().await {
             container.destroy().await;
             return Err(with_nesting_hint(Failure::unavailable(failure), runtime, setup.nested));
         }
@@ -95,9 +108,10 @@ impl Container {
         &self.greeting.python_version
     }
 
-    /// The sandbox that is waiting, or in use.
-    pub fn sandbox(&self) -> SandboxId {
-        self.sandbox.load(Relaxed)
+    /// Takes the sandbox that the last [`Self::recycle`], or the start, has left waiting.
+    pub fn lend(self: &Arc<Self>) -> Sandbox {
+        let spare = self.stock.lock().spares.pop();
+        Sandbox::new(self.clone(), spare.expect("a container is lent only when it has a spare"))
     }
 
     /// Begins an operation.
@@ -107,45 +121,43 @@ impl Container {
         Ok((sender, receiver))
     }
 
-    /// Destroys the used sandbox, checks that nothing is left of it, and makes the next.
-    pub async fn recycle(&self) -> Result<(), Failure> {
-        self.prepare(Some(self.sandbox())).await
-    }
-
-    async fn prepare(&self, replacing: Option<SandboxId>) -> Result<(), Failure> {
-        let (_sender, mut receiver) = self.begin(ToAgent::Prepare { replacing }).await?;
-        match timeout(PREPARE_TIME, receiver.recv()).await {
-            Ok(Ok(FromAgent::Spare(id))) => self.sandbox.store(id, Relaxed),
-            Ok(Ok(FromAgent::Failed(failure))) => return Err(Failure::internal(failure)),
-            Ok(Ok(_)) => return Err(Failure::internal("the agent broke the protocol")),
-            Ok(Err(error)) => return Err(Failure::internal(error)),
-            Err(_) => return Err(Failure::internal("the agent made no sandbox in time")),
+    /// Has the agent do something that it answers with `done` alone.
+    pub(super) async fn order(&self, operation: ToAgent, done: FromAgent) -> Result<(), Failure> {
+        let (_sender, mut receiver) = self.begin(operation).await?;
+        match timeout(ORDER_TIME, receiver.recv()).await {
+            Ok(Ok(answer)) if answer == done => Ok(()),
+            Ok(Ok(FromAgent::Failed(failure))) => Err(Failure::internal(failure)),
+            Ok(Ok(_)) => Err(Failure::internal("the agent broke the protocol")),
+            Ok(Err(error)) => Err(Failure::internal(error)),
+            Err(_) => Err(Failure::internal("the agent did not answer in time")),
         }
-        self.allow(Room::of(self.usual_memory)).await
     }
 
-    /// Mounts one of the store's environments in the sandbox.
-    pub async fn attach(&self, name: &str) -> Result<(), Failure> {
-        let (_sender, mut receiver) =
-            self.begin(ToAgent::Attach(self.sandbox(), name.into())).await?;
-        let why = match timeout(PREPARE_TIME, receiver.recv()).await {
-            Ok(Ok(FromAgent::Attached)) => return Ok(()),
-            Ok(Ok(FromAgent::Failed(failure))) => failure.message,
-            _ => "the agent did not answer".to_owned(),
+    /// Destroys the used sandboxes, checks that nothing is left of them, and sees to a spare.
+    pub async fn recycle(&self) -> Result<(), Failure> {
+        let (used, spare) = {
+            let mut stock = self.stock.lock();
+            stock.made += 1;
+            (std::mem::take(&mut stock.used), stock.spares.is_empty().then_some(stock.made))
         };
-        Err(Failure::internal(format!("cannot attach packages: {why}")))
+        let prepare =
+            self.order(ToAgent::Prepare { used: used.clone(), spare }, FromAgent::Prepared);
+        if let Some(berths) = &self.berths {
+            berths.exchange(&used, spare, prepare).await?;
+        } else {
+            prepare.await?;
+            self.move_walls(Room::of(self.usual.memory_bytes)).await?;
+        }
+        self.stock.lock().spares.extend(spare);
+        Ok(())
     }
 
-    /// Moves the walls so that a sandbox has `room`. That is an engine call, so they never close in
-    /// further than the profile's own limit.
-    pub async fn allow(&self, room: Room) -> Result<(), Failure> {
+    /// Gives its one sandbox `room`. That is an engine call, so the walls never close in further than
+    /// the profile's own limit.
+    pub(super) async fn move_walls(&self, room: Room) -> Result<(), Failure> {
         // The agent's word could otherwise move them anywhere.
-        let template = self.greeting.baseline_bytes.min(self.usual_memory + HEADROOM);
-        let headroom = HEADROOM.max(template + HEADROOM / 2);
-        let wanted = Bounds {
-            memory_bytes: room.all_memory().max(self.usual_memory) + headroom,
-            processes: self.usual_processes + room.extra_processes(),
-        };
+        let template = self.greeting.baseline_bytes.min(self.usual.memory_bytes + HEADROOM);
+        let wanted = room.bounds(self.usual, HEADROOM.max(template + HEADROOM / 2));
         if std::mem::replace(&mut *self.bounds.lock(), wanted) == wanted {
             return Ok(());
         }
@@ -155,14 +167,6 @@ impl Container {
 
     pub async fn set_paused(&self, paused: bool) -> Result<(), Failure> {
         self.walls.set_paused(paused).await.map_err(Failure::internal)
-    }
-
-    /// Pauses or resumes a container whose sandbox has user code in it.
-    pub async fn set_session_paused(&self, paused: bool) -> Result<(), Failure> {
-        if self.has_freezer {
-            return self.set_paused(paused).await;
-        }
-        self.begin(ToAgent::SetPaused(self.sandbox(), paused)).await.map(drop)
     }
 
     /// Completes when the agent is gone.
@@ -175,6 +179,10 @@ impl Container {
     }
 
     pub async fn destroy(&self) {
+        // A frozen sandbox would keep its container from ending.
+        if let Some(berths) = &self.berths {
+            berths.remove_all().await;
+        }
         destroy(&*self.walls).await;
     }
 }

@@ -1,6 +1,7 @@
 //! Containers, from an engine or from namespaces.
 
 pub mod apparmor;
+mod berths;
 mod cgroup;
 mod container;
 mod embedded;
@@ -9,6 +10,7 @@ mod home;
 pub mod image;
 pub mod nix;
 mod payload;
+mod sandbox;
 mod syscalls;
 
 use std::sync::Arc;
@@ -18,18 +20,24 @@ use emberd_proto::Failure;
 use emberd_proto::link::{ContainerLimits, Mount, Setup};
 use tokio::net::UnixStream;
 
-pub use self::container::{AgentChannel, Container, Room};
+use self::cgroup::Cgroup;
+pub use self::container::{AgentChannel, Container};
 use self::embedded::Embedded;
 use self::engine::Engine;
 use self::home::Home;
+pub use self::sandbox::{Room, Sandbox};
 use crate::config::{RuntimeChoice, Settings};
 use crate::egress::{self, AllowList};
+
+const SPARE_BYTES: u64 = 16 << 20;
 
 /// What a container is made to.
 #[derive(Debug, Clone)]
 pub struct Blueprint {
     /// Whether it may serve more than one request.
     pub recycles: bool,
+    /// How many requests it may serve at once.
+    pub capacity: u32,
     /// An interpreter among the `mounts`, in place of the runtime's own.
     pub python: Option<String>,
     /// What an engine runs it with, in place of its usual one.
@@ -58,6 +66,9 @@ pub trait Runtime: Send + Sync {
     /// What to do where a sandbox's namespaces cannot be made.
     fn nesting_hint(&self) -> String;
 
+    /// The cgroup below which the daemon may make others.
+    fn cgroup(&self) -> Option<&Cgroup>;
+
     /// Whether the engine answers, where there is one.
     async fn engine_answers(&self) -> Option<bool> {
         None
@@ -75,6 +86,8 @@ pub struct Launched {
     walls: Box<dyn Walls>,
     link: UnixStream,
     setup: Setup,
+    /// A process in the container's cgroup, by its id here.
+    member: u32,
 }
 
 /// The limits that move with the request.
@@ -129,6 +142,27 @@ pub async fn open(settings: &Settings) -> Result<Arc<dyn Runtime>, Failure> {
 }
 
 impl Blueprint {
+    fn is_shared(&self) -> bool {
+        self.capacity > 1
+    }
+
+    /// A shared container's own cgroup has emberd's processes and none of the users'. It is charged
+    /// for what each spare touches before it is moved, and for the files that the agent writes.
+    fn container_memory(&self) -> u64 {
+        let sandboxes = if self.is_shared() { u64::from(self.capacity) + 1 } else { 0 };
+        self.memory_bytes + sandboxes * (SPARE_BYTES + self.limits.disk_bytes)
+    }
+
+    fn container_processes(&self, nested: bool) -> u32 {
+        // An init for each sandbox, and a runner that has yet to be moved.
+        self.limits.all_processes(nested) + 2 * (self.capacity - 1)
+    }
+
+    fn container_millicpus(&self) -> u32 {
+        // Making spares must not use up the time that the agent needs for its neighbours.
+        if self.is_shared() { 4000 } else { self.limits.millicpus }
+    }
+
     /// The part of an agent's setup that is the same in every runtime. `path` is its `PATH`.
     fn setup(&self, home: &Home, python: &str, path: &str, has_cgroup: bool) -> Setup {
         use emberd_proto::link::paths::{ENVIRONMENT, WORKDIR};
@@ -162,6 +196,7 @@ impl Blueprint {
                 has_writable_grants: writable.clone().next().is_some(),
             }),
             has_cgroup,
+            is_shared: self.is_shared(),
             limits: self.limits,
             writable: writable.map(|mount| mount.target.clone()).collect(),
             has_proxy: !self.network.is_empty(),

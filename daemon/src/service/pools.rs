@@ -14,7 +14,7 @@ use super::{ServiceStatus, activity, job};
 use crate::config::{Profile, Reuse, Settings};
 use crate::environments::{Environment, Environments, Requirements, Target};
 use crate::pool::{Lifecycle, Owner, Pool, Shape};
-use crate::runtime::Runtime;
+use crate::runtime::{Blueprint, Runtime};
 
 pub(super) struct Pools {
     runtime: Arc<dyn Runtime>,
@@ -35,8 +35,10 @@ impl Pools {
     ) -> Result<Self, Failure> {
         let profile = job::profile(settings, None)?;
         let environments = Environments::open(&settings.packages)?;
-        let (recycles, first) = match probe(&runtime, &environments, profile, settings.reuse).await
-        {
+        let capacity =
+            if settings.reuse == Some(Reuse::Share) { settings.pool.capacity } else { 1 };
+        let probed = probe(&runtime, &environments, profile, settings.reuse, capacity).await;
+        let (recycles, first) = match probed {
             Ok(probed) => probed,
             Err(failure) => {
                 sweep(&*runtime).await;
@@ -49,6 +51,7 @@ impl Pools {
             // For the seat that runs or sessions get where the other kind holds them all.
             overflow: 1,
             recycles,
+            capacity,
             parallel_starts: std::thread::available_parallelism().map_or(1, NonZero::get),
         };
         let targets = settings.profiles.values().map(|profile| {
@@ -117,7 +120,8 @@ impl Pools {
         let mut pools = self.by_profile.lock();
         let entry = pools.as_mut().ok_or_else(activity::stopping)?.entry(profile.name.clone());
         let pool = entry.or_insert_with(|| {
-            let blueprint = supply::blueprint(profile, self.shape.recycles);
+            let Shape { recycles, capacity, .. } = self.shape;
+            let blueprint = Blueprint { capacity, ..supply::blueprint(profile, recycles) };
             let (runtime, environments) = (self.runtime.clone(), self.environments.clone());
             let supply = Supply::new(runtime, environments, blueprint, base.clone());
             Arc::new(Pool::new(profile.name.clone(), supply, self.shape, first))
@@ -127,7 +131,11 @@ impl Pools {
     }
 
     pub(super) fn status(&self) -> ServiceStatus {
-        let reuse = if self.shape.recycles { Reuse::Recycle } else { Reuse::Never };
+        let reuse = match (self.shape.recycles, self.shape.capacity) {
+            (false, _) => Reuse::Never,
+            (true, 1) => Reuse::Recycle,
+            (true, _) => Reuse::Share,
+        };
         let pools = self.by_profile.lock();
         ServiceStatus {
             runtime: self.runtime.name().to_owned(),
@@ -162,12 +170,13 @@ async fn probe(
     environments: &Arc<Environments>,
     profile: &Profile,
     reuse: Option<Reuse>,
+    capacity: u32,
 ) -> Result<(bool, Furnished), Failure> {
     // Preloads cannot be tried without their packages.
     let blueprint =
         if profile.packages.is_empty() { supply::blueprint } else { supply::bare_blueprint };
     let start = async |recycles| {
-        let blueprint = blueprint(profile, recycles);
+        let blueprint = Blueprint { capacity, ..blueprint(profile, recycles) };
         Supply::new(runtime.clone(), environments.clone(), blueprint, None).start().await
     };
     let recycles = reuse != Some(Reuse::Never);

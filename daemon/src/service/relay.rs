@@ -16,7 +16,7 @@ use super::Exchange;
 use super::admission::Place;
 use super::cap::Cap;
 use crate::config::Limits;
-use crate::runtime::Container;
+use crate::runtime::Sandbox;
 
 /// How long past its time limit an agent may take to say so, before the daemon stops believing it.
 const GRACE: Duration = Duration::from_secs(5);
@@ -58,7 +58,7 @@ pub(super) struct Relayed {
 }
 
 pub(super) async fn relay(
-    container: &Container,
+    container: &Sandbox,
     operation: ToAgent,
     terms: &Terms<'_>,
     exchange: Exchange,
@@ -81,7 +81,7 @@ pub(super) async fn relay(
         cancel.cancel();
         if runs_code {
             // An agent that is gone is noticed by the other half.
-            let _ = container.begin(ToAgent::Cancel(container.sandbox())).await;
+            let _ = container.begin(ToAgent::Cancel(container.id())).await;
         }
         pending::<()>().await;
     };

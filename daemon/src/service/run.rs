@@ -86,11 +86,11 @@ impl Service {
 
         let (budget, limits, place) = (job.budget, profile.limits, Some(&place));
         let terms = Terms { budget, limits, uncapped_output, file_bytes, place };
-        let operation = ToAgent::Run(container.sandbox(), job);
+        let operation = ToAgent::Run(container.id(), job);
         let Relayed { answer, is_sound } =
             relay(&container, operation, &terms, exchange, &self.activity.evicted).await;
         let ran_out = matches!(&answer, Ok(report) if report.outcome.status == Status::MemoryLimit);
-        if is_sound && !ran_out {
+        if is_sound && (!ran_out || container.has_own_cgroup()) {
             container.release();
         }
         let mut outcome = checked.annotate(answer?.outcome);

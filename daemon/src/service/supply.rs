@@ -12,7 +12,7 @@ use crate::config::{Folder, Profile};
 use crate::egress::AllowList;
 use crate::environments::{Environment, Environments, Shelf};
 use crate::pool::Lifecycle;
-use crate::runtime::{Blueprint, Container, Runtime};
+use crate::runtime::{Blueprint, Container, Runtime, Sandbox};
 
 pub(super) struct Supply {
     runtime: Arc<dyn Runtime>,
@@ -24,7 +24,13 @@ pub(super) struct Supply {
 
 /// A container, with the environments that it has.
 pub(super) struct Furnished {
-    container: Container,
+    container: Arc<Container>,
+    shelf: Shelf,
+}
+
+/// A sandbox, with the environments that it has.
+pub(super) struct Rented {
+    sandbox: Sandbox,
     pub(super) shelf: Shelf,
 }
 
@@ -34,6 +40,7 @@ pub(super) fn bare_blueprint(profile: &Profile, recycles: bool) -> Blueprint {
     Blueprint {
         recycles,
         oci_runtime: profile.oci_runtime.clone(),
+        capacity: 1,
         preload: Vec::new(),
         env: Vec::new(),
         python: profile.python.as_ref().map(|own| own.executable.clone()),
@@ -75,14 +82,14 @@ impl Supply {
     }
 }
 
-impl Furnished {
+impl Rented {
     /// Gives the sandbox `environment`, unless it has that already.
     pub(super) async fn attach(
         &self,
         environment: Option<&Arc<Environment>>,
     ) -> Result<(), Failure> {
         let Some(environment) = environment else { return Ok(()) };
-        self.shelf.attach(&self.container, environment).await
+        self.shelf.attach(&self.sandbox, environment).await
     }
 }
 
@@ -94,15 +101,27 @@ impl Deref for Furnished {
     }
 }
 
+impl Deref for Rented {
+    type Target = Sandbox;
+
+    fn deref(&self) -> &Sandbox {
+        &self.sandbox
+    }
+}
+
 #[async_trait]
 impl Lifecycle for Supply {
     type Container = Furnished;
+    type Sandbox = Rented;
 
     async fn start(&self) -> Result<Furnished, Failure> {
         let shelf = self.environments.shelf(self.base(), self.blueprint.recycles)?;
         let mut blueprint = self.blueprint.clone();
         blueprint.mounts.extend(shelf.mounts());
-        Ok(Furnished { container: Container::start(&*self.runtime, &blueprint).await?, shelf })
+        Ok(Furnished {
+            container: Container::start(&*self.runtime, &blueprint).await?.into(),
+            shelf,
+        })
     }
 
     async fn pause(&self, container: &Furnished) -> Result<(), Failure> {
@@ -113,15 +132,18 @@ impl Lifecycle for Supply {
         container.set_paused(false).await
     }
 
+    fn lend(&self, furnished: &Arc<Furnished>) -> Rented {
+        Rented { sandbox: furnished.container.lend(), shelf: furnished.shelf.for_sandbox() }
+    }
+
+    fn take_back(&self, sandbox: &Rented, is_used: bool) -> bool {
+        sandbox.give_back(is_used);
+        // Its profile's packages may have been refreshed.
+        sandbox.shelf.base().map(|base| base.id()) == self.base().as_ref().map(|base| base.id())
+    }
+
     async fn recycle(&self, container: &Furnished) -> Result<(), Failure> {
-        if container.shelf.base().map(|base| base.id())
-            != self.base().as_ref().map(|base| base.id())
-        {
-            return Err(Failure::unavailable("its profile's packages have been refreshed"));
-        }
-        container.recycle().await?;
-        container.shelf.clear();
-        Ok(())
+        container.recycle().await
     }
 
     async fn died(&self, container: &Furnished) {

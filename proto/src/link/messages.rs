@@ -16,6 +16,8 @@ pub mod paths {
     pub const LINK: &str = "/.emberd/link";
     /// The container's own cgroup, read-only.
     pub const CGROUP: &str = "/sys/fs/cgroup";
+    /// Where sandboxes share a container: the parent of their cgroups, read-only and hidden from them.
+    pub const SANDBOX_CGROUPS: &str = "/.emberd/cgroups";
     /// The working directory and home.
     pub const WORKDIR: &str = "/sandbox";
     /// Where Python looks for packages, as `PYTHONUSERBASE`.
@@ -54,6 +56,7 @@ pub fn image_cost(image: &Image) -> u64 {
 
 /// The first frame: everything that is fixed for the life of a container.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+#[expect(clippy::struct_excessive_bools, reason = "they are separate facts about the container")]
 pub struct Setup {
     /// The outer wall, where the agent has to build it because no engine did.
     pub wall: Option<Wall>,
@@ -68,6 +71,8 @@ pub struct Setup {
     pub syscall_filter: Vec<u8>,
     /// Whether the cgroup at [`paths::CGROUP`] is the container's own and enforces its limits.
     pub has_cgroup: bool,
+    /// Whether it holds many sandboxes at once, each in a cgroup that is named by its id.
+    pub is_shared: bool,
     pub limits: ContainerLimits,
     /// Folders that a sandbox may write, beside the scratch folders.
     pub writable: Vec<String>,
@@ -135,9 +140,9 @@ pub type SandboxId = u64;
 /// From the daemon. Each channel starts with an operation; only its input follows.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub enum ToAgent {
-    /// Makes a confined sandbox, after checking that nothing is left of the one it replaces.
-    /// Answered by [`FromAgent::Spare`].
-    Prepare { replacing: Option<SandboxId> },
+    /// Destroys the `used` sandboxes, checks that nothing is left of them, and makes a confined
+    /// `spare`. Answered by [`FromAgent::Prepared`].
+    Prepare { used: Vec<SandboxId>, spare: Option<SandboxId> },
     /// Answered by events, then [`FromAgent::Finished`].
     Run(SandboxId, Job),
     /// Runs code in the sandbox's interpreter, which is kept. Answered as a run is.
@@ -146,7 +151,7 @@ pub enum ToAgent {
     Undo(SandboxId),
     /// Answered by file events, then [`FromAgent::Finished`].
     Files(SandboxId, FileOperation),
-    /// Stops or continues the sandbox's processes, where there is no freezer. Not answered.
+    /// The part of pausing a sandbox, or resuming it, that no freezer does. Not answered.
     SetPaused(SandboxId, bool),
     /// Mounts the environment of this name in [`paths::STORE`] on the sandbox's
     /// [`paths::ENVIRONMENT`]. Answered by [`FromAgent::Attached`].
@@ -157,6 +162,8 @@ pub enum ToAgent {
     Input(Vec<u8>),
     /// Says that the input of a [`FileOperation::Write`] was whole.
     Commit,
+    /// Answers [`FromAgent::Admit`].
+    Admitted(Result<(), Failure>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
@@ -223,7 +230,7 @@ impl Budget {
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 #[expect(clippy::large_enum_variant, reason = "each is decoded and taken apart at once")]
 pub enum FromAgent {
-    Spare(SandboxId),
+    Prepared,
     Attached,
     /// The files are in place and the clock is running. Sent only for a job that has files.
     Started,
@@ -235,6 +242,9 @@ pub enum FromAgent {
     Outbound(Vec<u8>),
     /// The code has begun to wait, or to compute again.
     Computing(bool),
+    /// Asks that the runner with this id in the container be moved into a sandbox's cgroup. These
+    /// come on the first channel that a shared container's agent opens.
+    Admit(SandboxId, u32),
 }
 
 /// How an operation ended.

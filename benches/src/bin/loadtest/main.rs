@@ -3,9 +3,13 @@
 #![allow(clippy::print_stdout, reason = "the report is this program's output")]
 
 mod drive;
+mod machine;
 mod plot;
+mod sessions;
+mod soak;
 
 use std::fs;
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -14,7 +18,7 @@ use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use emberd_bench::{Setup, Subject, baselines, fronts, snippets};
 use emberd_testkit::{Mode, host};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use self::drive::{Load, Measured};
 
@@ -45,6 +49,12 @@ struct Args {
     seconds: u64,
     #[arg(long)]
     no_baselines: bool,
+    /// Instead, make this many `data` sessions in shared containers, and measure what they cost.
+    #[arg(long, value_name = "COUNT", conflicts_with = "soak")]
+    sessions: Option<NonZero<usize>>,
+    /// Instead, do this many mixed runs, and check that the daemon holds no more for them.
+    #[arg(long, value_name = "COUNT")]
+    soak: Option<NonZero<usize>>,
     /// Where to write loadtest.json and loadtest.svg.
     #[arg(long, default_value = "target")]
     out: PathBuf,
@@ -64,25 +74,61 @@ enum Runtime {
     DockerNever,
 }
 
+impl Runtime {
+    fn mode(self) -> Mode {
+        match self {
+            Self::Embedded => Mode::EmbeddedRecycle,
+            Self::Docker => Mode::DockerRecycle,
+            Self::DockerNever => Mode::DockerNever,
+        }
+    }
+
+    fn shared(self) -> Mode {
+        if self.mode().has_engine() { Mode::DockerShare } else { Mode::EmbeddedShare }
+    }
+}
+
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
     let setup = Setup::new()?;
+    fs::create_dir_all(&args.out)?;
+    let passed = if let Some(count) = args.sessions {
+        on_each_runtime(&args, |runtime| sessions::measure(&setup, runtime.shared(), count.get()))
+    } else if let Some(count) = args.soak {
+        on_each_runtime(&args, |runtime| soak::measure(&setup, runtime.mode(), count.get()))
+    } else {
+        measure_rates(&args, &setup)
+    };
+    Ok(if passed? { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn on_each_runtime(
+    args: &Args,
+    measure: impl Fn(Runtime) -> Result<(Value, bool)>,
+) -> Result<bool> {
+    let measured = args.runtime.iter().map(|&runtime| measure(runtime));
+    let (results, verdicts): (Vec<_>, Vec<_>) = measured.collect::<Result<_>>()?;
+    let report = format!("{:#}\n", json!({ "results": results }));
+    print!("{report}");
+    fs::write(args.out.join("loadtest.json"), report)?;
+    Ok(!verdicts.contains(&false))
+}
+
+fn measure_rates(args: &Args, setup: &Setup) -> Result<bool> {
     let snippet = if args.data { snippets::pandas() } else { snippets::print() };
     let mut results = Vec::new();
     for &runtime in &args.runtime {
-        results.extend(measure_emberd(&args, &setup, runtime, &snippet)?);
+        results.extend(measure_emberd(args, setup, runtime, &snippet)?);
     }
     if !args.no_baselines {
-        results.extend(measure_baselines(&args, &setup, &snippet)?);
+        results.extend(measure_baselines(args, setup, &snippet)?);
     }
-    fs::create_dir_all(&args.out)?;
     let report = json!({ "code": snippet.code, "python": setup.python, "results": results });
     fs::write(args.out.join("loadtest.json"), format!("{report:#}\n"))?;
     fs::write(args.out.join("loadtest.svg"), plot::rates(&snippet.code, &results)?)?;
 
     let is_late = |it: &Measured| it.planned_rate.is_some() && it.p99_ms > P99_LIMIT_MS;
-    let failed = results.iter().any(|it| it.wrong > 0 || is_late(it));
-    Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(!results.iter().any(|it| it.wrong > 0 || is_late(it)))
 }
 
 fn measure_emberd(
@@ -91,11 +137,7 @@ fn measure_emberd(
     runtime: Runtime,
     snippet: &snippets::Snippet,
 ) -> Result<Vec<Measured>> {
-    let mode = match runtime {
-        Runtime::Embedded => Mode::EmbeddedRecycle,
-        Runtime::Docker => Mode::DockerRecycle,
-        Runtime::DockerNever => Mode::DockerNever,
-    };
+    let mode = runtime.mode();
     let (daemon, address) = setup.serve(mode, &[("EMBERD_PROFILE", snippet.profile())])?;
     let subject = || match args.front {
         Front::Socket => fronts::socket(daemon.socket(), snippet),

@@ -21,9 +21,9 @@ const WORTH_WAITING_FOR: Duration = Duration::from_secs(10);
 struct Matching {
     claimed: Vec<Id>,
     unclaimed: Vec<Id>,
-    /// Requests left without a container.
+    /// The containers that it would take to serve the other requests.
     short: usize,
-    /// Those of them whose owner has none coming at all.
+    /// The owners who have none coming at all.
     stranded: usize,
 }
 
@@ -39,13 +39,14 @@ impl Machine {
             let owner = self.slots[&id].owner.as_ref().or_else(|| self.neediest());
             let Some(owner) = owner.cloned() else { return };
             if self.queue.has(&owner) && self.must_give_way(&owner) {
-                self.order(id, Order::Destroy(Reason::Evicted));
+                self.retire(id, Reason::Evicted);
             } else if let Some(ticket) = self.queue.pop(&owner, self.clock.now) {
                 let now = self.clock.now;
                 self.slot(id).lease(owner.clone(), now);
                 self.latest = Some(owner);
                 self.unused_losses = Backoff::default();
                 self.actions.push(Action::Grant(ticket, id));
+                self.settle(id);
             }
         }
     }
@@ -81,7 +82,7 @@ impl Machine {
     /// Past that, the owner with the most waiting loses one: none can fill the queue for all.
     pub(super) fn bound_queue(&mut self, newcomer: &Owner) {
         let limit = self.shape.settings.queue;
-        let admitted = self.queue.len() + self.count(|slot| slot.phase == Phase::Leased);
+        let admitted = self.queue.len() + self.leases() as usize;
         if admitted.saturating_sub(self.shape.max + self.shape.overflow) > limit
             && let Some(ticket) = self.queue.shed(newcomer)
         {
@@ -130,11 +131,13 @@ impl Machine {
         // No more owners than containers can be served at once, however many wait.
         for (owner, line) in self.queue.lines().take(self.shape.max) {
             let wanted = line.tickets.len();
-            let before = matching.claimed.len();
             let usable = supply.extract_if(.., |id| self.slots[id].may_serve(owner));
-            matching.claimed.extend(usable.take(wanted));
-            let found = matching.claimed.len() - before;
-            matching.short += wanted - found;
+            let mut found = 0;
+            for id in usable.take(wanted) {
+                found += (self.shape.capacity - self.slots[&id].leases) as usize;
+                matching.claimed.push(id);
+            }
+            matching.short += wanted.saturating_sub(found).div_ceil(self.shape.capacity as usize);
             let coming = |slot: &Slot| slot.owner.as_ref() == Some(owner) && self.is_at_hand(slot);
             if found == 0 && self.count(coming) == 0 {
                 matching.stranded += 1;

@@ -8,6 +8,9 @@
 //!              └─── Recycling ◀─── Leased ◀──────┘
 //! ```
 //!
+//! A container whose capacity is above one goes on from Leased to Recycling at once, for its next
+//! spare, until it is full.
+//!
 //! An event only records a fact. Then the same rules run, whatever the event was: those of `demand`
 //! for the requests that wait, and those of `upkeep` for the requests to come.
 
@@ -119,6 +122,7 @@ impl Machine {
     pub(super) fn status(&self) -> PoolStatus {
         let mut status = PoolStatus {
             queued: self.queue.len().try_into().unwrap_or(u32::MAX),
+            busy: self.leases(),
             started_total: self.started_total,
             ..PoolStatus::default()
         };
@@ -127,9 +131,8 @@ impl Machine {
                 Phase::Starting => status.starting += 1,
                 Phase::Ready => status.ready += 1,
                 Phase::Pausing | Phase::Paused | Phase::Thawing => status.paused += 1,
-                Phase::Leased => status.busy += 1,
                 Phase::Recycling => status.recycling += 1,
-                Phase::Destroying => {}
+                Phase::Leased | Phase::Destroying => {}
             }
         }
         status
@@ -158,6 +161,7 @@ impl Machine {
                     Phase::Thawing | Phase::Recycling => Phase::Ready,
                     overtaken => overtaken,
                 };
+                self.settle(id);
             }
             Event::Lost(id) => self.lose(id),
             Event::Destroyed(id) => drop(self.slots.remove(&id)),
@@ -168,23 +172,50 @@ impl Machine {
 
     fn take_back(&mut self, id: Id, condition: Condition) {
         // It may have been destroyed under its lease.
-        let Some(slot) = self.slots.get_mut(&id).filter(|slot| slot.phase == Phase::Leased) else {
+        let Some(slot) = self.slots.get_mut(&id) else {
             return;
         };
         slot.used = self.clock.now;
-        let order = match condition {
-            Condition::Untouched => {
+        slot.leases -= 1;
+        if condition == Condition::Suspect {
+            slot.doom = Some(Reason::Suspect);
+        }
+        if condition == Condition::Untouched {
+            slot.uses -= 1;
+            slot.owner.take_if(|_| slot.uses == 0);
+            if slot.phase == Phase::Leased {
                 slot.phase = Phase::Ready;
-                slot.uses -= 1;
-                if slot.uses == 0 {
-                    slot.owner = None;
-                }
-                return;
             }
-            Condition::Used => self.worn(&self.slots[&id]).map_or(Order::Recycle, Order::Destroy),
-            Condition::Suspect => Order::Destroy(Reason::Suspect),
-        };
-        self.order(id, order);
+        } else {
+            slot.has_used_sandbox = true;
+        }
+        self.settle(id);
+    }
+
+    /// Decides what is next for a container whose leases have changed, once it is free to do it.
+    fn settle(&mut self, id: Id) {
+        let slot = &self.slots[&id];
+        if !matches!(slot.phase, Phase::Ready | Phase::Leased) {
+            return;
+        }
+        let worn = self.worn(slot).filter(|_| slot.uses > 0);
+        let lacks_spare = slot.phase == Phase::Leased && slot.leases < self.shape.capacity;
+        match worn {
+            Some(reason) if slot.leases == 0 => self.order(id, Order::Destroy(reason)),
+            _ if slot.has_used_sandbox => self.order(id, Order::Recycle),
+            None if lacks_spare => self.order(id, Order::Recycle),
+            Some(_) => self.slot(id).phase = Phase::Leased,
+            None => {}
+        }
+    }
+
+    /// Destroys a waiting container, once any leases have ended.
+    fn retire(&mut self, id: Id, reason: Reason) {
+        let slot = self.slot(id);
+        if slot.leases == 0 {
+            return self.order(id, Order::Destroy(reason));
+        }
+        (slot.phase, slot.doom) = (Phase::Leased, Some(reason));
     }
 
     fn lose(&mut self, id: Id) {
@@ -205,9 +236,11 @@ impl Machine {
         }
     }
 
-    /// Why a leased container will not be recycled, if it will not.
+    /// Why a container that has been leased will serve no further request, if it will not.
     fn worn(&self, slot: &Slot) -> Option<Reason> {
-        if !self.shape.recycles || slot.uses >= self.shape.settings.max_uses {
+        if slot.doom.is_some() {
+            slot.doom
+        } else if !self.shape.recycles || slot.uses >= self.shape.settings.max_uses {
             Some(Reason::Spent)
         } else {
             (self.clock.since(slot.born) >= self.shape.settings.max_age).then_some(Reason::Aged)
@@ -235,6 +268,11 @@ impl Machine {
         }
     }
 
+    fn leases(&self) -> u32 {
+        let living = self.slots.values().filter(|slot| slot.phase != Phase::Destroying);
+        living.map(|slot| slot.leases).sum()
+    }
+
     fn room(&self) -> usize {
         self.shape.max.saturating_sub(self.slots.len())
     }
@@ -245,7 +283,9 @@ impl Machine {
     }
 
     fn order(&mut self, id: Id, order: Order) {
-        self.slot(id).phase = match order {
+        let slot = self.slot(id);
+        slot.has_used_sandbox = false;
+        slot.phase = match order {
             Order::Pause => Phase::Pausing,
             Order::Thaw => Phase::Thawing,
             Order::Recycle => Phase::Recycling,

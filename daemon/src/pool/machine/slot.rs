@@ -1,6 +1,6 @@
 //! What the machine knows of one container.
 
-use super::Time;
+use super::{Reason, Time};
 use crate::pool::Owner;
 
 /// In order of how soon a container can serve a request.
@@ -12,6 +12,7 @@ pub(super) enum Phase {
     Paused,
     Pausing,
     Starting,
+    /// It has leases, and takes no more: it is full or worn.
     Leased,
     Destroying,
 }
@@ -22,6 +23,11 @@ pub(super) struct Slot {
     /// The only owner it may serve, from its first lease on.
     pub(super) owner: Option<Owner>,
     pub(super) uses: u64,
+    pub(super) leases: u32,
+    /// Whether a lease has ended since the last order to recycle.
+    pub(super) has_used_sandbox: bool,
+    /// Why it is to be destroyed when its leases have ended.
+    pub(super) doom: Option<Reason>,
     pub(super) born: Time,
     /// When it started, or a lease last began or ended.
     pub(super) used: Time,
@@ -37,6 +43,9 @@ impl Slot {
             phase,
             owner: None,
             uses: 0,
+            leases: 0,
+            has_used_sandbox: false,
+            doom: None,
             born: now,
             used: now,
             beyond_thawed: None,
@@ -45,8 +54,8 @@ impl Slot {
     }
 
     pub(super) fn lease(&mut self, owner: Owner, now: Time) {
-        let uses = self.uses + 1;
-        *self = Self { owner: Some(owner), uses, born: self.born, ..Self::new(Phase::Leased, now) };
+        let (uses, leases, born) = (self.uses + 1, self.leases + 1, self.born);
+        *self = Self { owner: Some(owner), uses, leases, born, ..Self::new(Phase::Leased, now) };
     }
 
     pub(super) fn may_serve(&self, owner: &Owner) -> bool {
@@ -55,7 +64,7 @@ impl Slot {
 
     /// Nothing is being done with it or to it.
     pub(super) fn is_idle(&self) -> bool {
-        matches!(self.phase, Phase::Ready | Phase::Paused)
+        self.leases == 0 && matches!(self.phase, Phase::Ready | Phase::Paused)
     }
 
     /// Ready, or about to be.

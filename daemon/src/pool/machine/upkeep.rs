@@ -15,8 +15,9 @@ const SUCCESSION: Duration = Duration::from_secs(5);
 impl Machine {
     pub(super) fn expire(&mut self) {
         let max_age = self.shape.settings.max_age;
-        for id in self.select(|slot| slot.is_idle() && self.clock.passed(slot.born, max_age)) {
-            self.order(id, Order::Destroy(Reason::Aged));
+        let is_waiting = |slot: &Slot| matches!(slot.phase, Phase::Ready | Phase::Paused);
+        for id in self.select(|slot| is_waiting(slot) && self.clock.passed(slot.born, max_age)) {
+            self.retire(id, Reason::Aged);
         }
     }
 
@@ -52,7 +53,7 @@ impl Machine {
         for (rank, id) in awake.into_iter().enumerate() {
             let now = self.clock.now;
             let slot = self.slot(id);
-            let beyond = rank >= settings.thawed && slot.phase == Phase::Ready;
+            let beyond = rank >= settings.thawed && slot.is_idle();
             slot.beyond_thawed = beyond.then(|| slot.beyond_thawed.unwrap_or(now));
             if let Some(since) = slot.beyond_thawed
                 && self.clock.passed(since, settings.pause_after)

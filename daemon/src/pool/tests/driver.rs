@@ -61,6 +61,7 @@ impl Engine {
 #[async_trait]
 impl Lifecycle for Engine {
     type Container = Container;
+    type Sandbox = Arc<Container>;
 
     async fn start(&self) -> Result<Container, Failure> {
         self.call("start", START).await.map(|()| self.create())
@@ -72,6 +73,14 @@ impl Lifecycle for Engine {
 
     async fn thaw(&self, _: &Container) -> Result<(), Failure> {
         self.call("thaw", PAUSE).await
+    }
+
+    fn lend(&self, container: &Arc<Container>) -> Arc<Container> {
+        container.clone()
+    }
+
+    fn take_back(&self, _: &Arc<Container>, _: bool) -> bool {
+        true
     }
 
     async fn recycle(&self, container: &Container) -> Result<(), Failure> {

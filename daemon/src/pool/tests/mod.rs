@@ -2,6 +2,7 @@ mod driver;
 mod failures;
 mod owners;
 mod properties;
+mod sharing;
 mod sizing;
 mod world;
 
@@ -34,8 +35,9 @@ fn shape(size: usize, thawed: usize, max: usize) -> Shape {
         shrink_after: secs(60),
         max_uses: u64::MAX,
         max_age: Duration::MAX,
+        capacity: 2,
     };
-    Shape { settings, max, overflow: 0, recycles: true, parallel_starts: 4 }
+    Shape { settings, max, overflow: 0, recycles: true, capacity: 1, parallel_starts: 4 }
 }
 
 fn owner(name: &str) -> Owner {

@@ -35,10 +35,12 @@ prop_compose! {
         max_uses in select(&[1, 3, u64::MAX][..]),
         max_age in select(vec![secs(2), secs(20), Duration::MAX]),
         max in 1..7_usize, recycles in prop::bool::weighted(0.8), parallel_starts in 1..4_usize,
+        capacity in select(&[1, 1, 2, 5][..]),
     ) -> Shape {
         let settings =
-            PoolSettings { size, thawed, queue, pause_after, shrink_after, max_uses, max_age };
-        Shape { settings, max, overflow: 0, recycles, parallel_starts }
+            PoolSettings { size, thawed, queue, pause_after, shrink_after, max_uses, max_age, capacity };
+        let capacity = if recycles { capacity } else { 1 };
+        Shape { settings, max, overflow: 0, recycles, capacity, parallel_starts }
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use emberd_proto::Failure;
 
 use super::{DESTROY, PAUSE, RECYCLE, START, no_image, owner, secs};
-use crate::pool::machine::{Action, Condition, Event, Id, Machine, Order, Ticket, Time};
+use crate::pool::machine::{Action, Condition, Event, Id, Machine, Order, Reason, Ticket, Time};
 use crate::pool::{Owner, Shape};
 
 #[derive(Debug, Default)]
@@ -17,7 +17,9 @@ pub(super) struct Container {
     uses: u64,
     born: Option<Time>,
     in_call: bool,
-    leased: bool,
+    leases: u32,
+    spares: u32,
+    suspect: bool,
     paused: bool,
     dirty: bool,
     doomed: bool,
@@ -83,9 +85,10 @@ impl World {
     pub(super) fn give_back(&mut self, ticket: Ticket, condition: Condition) {
         let id = self.leases.remove(&ticket).expect("the request has a container");
         if let Some(container) = self.containers.get_mut(&id) {
-            container.leased = false;
-            container.dirty = condition != Condition::Untouched;
-            container.doomed |= condition == Condition::Suspect;
+            container.leases -= 1;
+            container.spares += u32::from(condition == Condition::Untouched);
+            container.dirty |= condition != Condition::Untouched;
+            container.suspect |= condition == Condition::Suspect;
             container.uses -= u64::from(condition == Condition::Untouched);
             container.owner.take_if(|_| container.uses == 0);
         }
@@ -158,6 +161,8 @@ impl World {
         assert!(starting.count() <= self.shape.parallel_starts, "too many starts at once");
         assert!(self.waiting.len() <= self.shape.max + self.shape.settings.queue, "queue too long");
         assert_eq!(self.machine.status().queued as usize, self.waiting.len(), "a waiter is lost");
+        let is_neglected = |it: &Container| it.dirty && !it.in_call;
+        assert!(!self.containers.values().any(is_neglected), "a used sandbox lives on");
         assert!(self.machine.deadline().is_none_or(|deadline| deadline > self.now));
     }
 
@@ -180,7 +185,7 @@ impl World {
         let container = self.containers.get_mut(&id).unwrap();
         container.in_call = false;
         match event {
-            Event::Started(_) => container.born = Some(self.now),
+            Event::Started(_) => (container.born, container.spares) = (Some(self.now), 1),
             Event::StartFailed(..) | Event::Destroyed(_) => drop(self.containers.remove(&id)),
             _ => {}
         }
@@ -206,14 +211,20 @@ impl World {
     fn begin_call(&mut self, id: Id, order: Order) {
         let it = self.containers.get_mut(&id).unwrap();
         assert!(it.born.is_some(), "{order:?} before the start");
-        let (takes, report) = if let Order::Destroy(_) = order {
+        let (takes, report) = if let Order::Destroy(reason) = order {
+            let is_forced = matches!(reason, Reason::Lost | Reason::Shutdown);
+            assert!(it.leases == 0 || is_forced, "{order:?} under a lease");
             assert!(!matches!(self.reports.get(&id), Some((_, Event::Destroyed(_)))), "twice");
             it.doomed = true;
             (DESTROY, Event::Destroyed(id))
         } else {
-            assert!(!(it.in_call || it.leased || it.doomed), "{order:?} for {it:?}");
-            assert_eq!((it.paused, it.dirty), (order == Order::Thaw, order == Order::Recycle));
-            (it.paused, it.dirty) = (order == Order::Pause, false);
+            let most_leases = if order == Order::Recycle { self.shape.capacity - 1 } else { 0 };
+            assert!(!(it.in_call || it.leases > most_leases || it.doomed), "{order:?} for {it:?}");
+            // A shared container may have got a spare back unseen.
+            let is_shared = self.shape.capacity > 1 && order == Order::Recycle;
+            let has_work = it.dirty || it.spares == 0 || is_shared;
+            assert_eq!((it.paused, has_work), (order == Order::Thaw, order == Order::Recycle));
+            (it.paused, it.dirty, it.spares) = (order == Order::Pause, false, it.spares.max(1));
             (if order == Order::Recycle { RECYCLE } else { PAUSE }, Event::Done(id))
         };
         it.in_call = true;
@@ -224,9 +235,11 @@ impl World {
         let owner = self.waiting.remove(&ticket).expect("only a waiter is served");
         assert!(self.waiting.range(..ticket).all(|(_, other)| *other != owner), "out of order");
         let it = self.containers.get_mut(&id).unwrap();
-        assert!(!(it.in_call || it.leased || it.paused || it.dirty || it.doomed), "lent {it:?}");
+        assert!(!(it.in_call || it.suspect || it.paused || it.dirty || it.doomed), "lent {it:?}");
+        assert!(it.spares > 0 && it.leases < self.shape.capacity, "lent {it:?}");
         assert_eq!(*it.owner.get_or_insert(owner.clone()), owner, "lent across owners");
-        it.leased = true;
+        it.leases += 1;
+        it.spares -= 1;
         it.uses += 1;
         let settings = self.shape.settings;
         assert!(it.uses <= if self.shape.recycles { settings.max_uses } else { 1 }, "worn out");

@@ -7,34 +7,44 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 
-use super::{Cgroup, RECORD, V1_CONTROLLERS, eventually, write};
+use super::{Cgroup, RECORD, V1_CONTROLLERS, V2_CONTROLLERS, eventually, write};
 use crate::runtime::home::Home;
 
 const ROOT: &str = "/sys/fs/cgroup";
-const V2_CONTROLLERS: &str = "+memory +cpu +pids";
 /// Where the daemon itself goes: in version 2 a cgroup holds processes or limited children, not both.
 const LEAF: &str = "daemon";
 
 /// Makes the daemon's cgroup below the one that it runs in, so that limits from above still hold.
 pub(in crate::runtime) async fn claim(home: &Home) -> Result<Cgroup> {
     let name = format!("emberd-{}", home.id);
-    let parent = if Path::new(ROOT).join("cgroup.controllers").exists() {
+    let parent = if is_v2() {
         Cgroup::V2(delegated(&name).await?)
     } else {
         let [memory, cpu, cpuacct, pids, freezer] = V1_CONTROLLERS.map(own);
         Cgroup::V1([memory?, cpu?, cpuacct?, pids?, freezer?])
     };
     fs::write(home.path(RECORD), serde_json::to_vec(&parent.below(&name))?)?;
-    let cgroup = parent.create_child(&name)?;
-    if let Cgroup::V2(folder) = &cgroup {
-        write(&folder.join("cgroup.subtree_control"), &V2_CONTROLLERS)?;
-    }
-    Ok(cgroup)
+    parent.create_parent(&name)
 }
 
-/// This process's cgroup for a version 1 `controller`, or for version 2 where that is empty.
+fn is_v2() -> bool {
+    Path::new(ROOT).join("cgroup.controllers").exists()
+}
+
+/// The processes in the cgroup of `pid`.
+pub(in crate::runtime) fn peers_of(pid: u32) -> Result<Vec<u32>> {
+    let folder = folder_of(&pid.to_string(), if is_v2() { "" } else { "pids" })?;
+    Ok(fs::read_to_string(folder.join("cgroup.procs"))?.lines().flat_map(str::parse).collect())
+}
+
 fn own(controller: &str) -> Result<PathBuf> {
-    let memberships = fs::read_to_string("/proc/self/cgroup")?;
+    folder_of("self", controller)
+}
+
+/// A process's cgroup for a version 1 `controller`, or for version 2 where that is empty.
+fn folder_of(process: &str, controller: &str) -> Result<PathBuf> {
+    let memberships = fs::read_to_string(format!("/proc/{process}/cgroup"))
+        .context("the daemon cannot see its containers' processes")?;
     let path = memberships.lines().find_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
         controllers.split(',').any(|name| name == controller).then_some(path)

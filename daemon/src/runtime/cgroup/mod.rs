@@ -1,18 +1,21 @@
-//! The embedded runtime's cgroups, of version 1 or 2 behind one interface.
+//! The cgroups that the daemon makes, of version 1 or 2 behind one interface.
 
 mod claim;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
-use emberd_proto::link::{Mount, paths};
+use emberd_proto::link::Mount;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, try_join_all};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::claim::claim;
+pub(super) use self::claim::{claim, peers_of};
 use super::home::Home;
 use super::{Bounds, read_only};
 
@@ -21,13 +24,14 @@ const RECORD: &str = "cgroup.json";
 pub(super) const CPU_PERIOD_MICROS: u32 = 100_000;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(super) enum Cgroup {
+pub enum Cgroup {
     /// A folder for each of [`V1_CONTROLLERS`]. Controllers that are mounted together share one.
     V1([PathBuf; 5]),
     V2(PathBuf),
 }
 
 const V1_CONTROLLERS: [&str; 5] = ["memory", "cpu", "cpuacct", "pids", "freezer"];
+const V2_CONTROLLERS: &str = "+memory +cpu +pids";
 
 fn write(file: &Path, value: &dyn ToString) -> Result<()> {
     fs::write(file, value.to_string()).with_context(|| format!("cannot write {}", file.display()))
@@ -59,7 +63,7 @@ impl Cgroup {
         }
     }
 
-    fn below(&self, name: &str) -> Self {
+    pub(super) fn below(&self, name: &str) -> Self {
         match self {
             Self::V1(folders) => Self::V1(folders.each_ref().map(|folder| folder.join(name))),
             Self::V2(folder) => Self::V2(folder.join(name)),
@@ -82,6 +86,15 @@ impl Cgroup {
         for folder in child.folders() {
             fs::create_dir_all(folder)
                 .with_context(|| format!("cannot make the cgroup {}", folder.display()))?;
+        }
+        Ok(child)
+    }
+
+    /// A child whose own children can be limited.
+    pub(super) fn create_parent(&self, name: &str) -> Result<Self> {
+        let child = self.create_child(name)?;
+        if let Self::V2(folder) = &child {
+            write(&folder.join("cgroup.subtree_control"), &V2_CONTROLLERS)?;
         }
         Ok(child)
     }
@@ -134,18 +147,32 @@ impl Cgroup {
         events.lines().any(|line| line.strip_prefix("oom_kill ").is_some_and(|count| count != "0"))
     }
 
-    /// Shows this cgroup to its agent as an engine would.
-    pub(super) fn mounts(&self) -> Vec<Mount> {
+    /// Shows this cgroup to an agent at `target`, laid out as an engine would.
+    pub(super) fn mounts(&self, target: &str) -> Vec<Mount> {
         match self {
-            Self::V2(folder) => vec![read_only(folder, paths::CGROUP)],
+            Self::V2(folder) => vec![read_only(folder, target)],
             Self::V1(folders) => (folders.iter().zip(V1_CONTROLLERS))
-                .map(|(folder, name)| read_only(folder, format!("{}/{name}", paths::CGROUP)))
+                .map(|(folder, name)| read_only(folder, format!("{target}/{name}")))
                 .collect(),
         }
     }
 
-    /// Kills what is in this cgroup, and removes it.
-    pub(super) async fn remove(&self) -> Result<()> {
+    /// Kills what is in this cgroup and below it, and removes them.
+    pub(super) fn remove(&self) -> BoxFuture<'_, Result<()>> {
+        async move { self.remove_children().await.and(self.remove_self().await) }.boxed()
+    }
+
+    async fn remove_children(&self) -> Result<()> {
+        let entries = self.folders().iter().flat_map(fs::read_dir).flatten().flatten();
+        let children = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        let names: BTreeSet<_> = children.map(|child| child.file_name()).collect();
+        let children: Vec<_> =
+            names.iter().map(|name| self.below(&name.to_string_lossy())).collect();
+        // A container cannot end while one of its sandboxes is frozen, so these wait together.
+        try_join_all(children.iter().map(Self::remove)).await.map(drop)
+    }
+
+    async fn remove_self(&self) -> Result<()> {
         let mut last_error = None;
         let removed = eventually(|| {
             self.kill_members();
@@ -158,7 +185,7 @@ impl Cgroup {
         Ok(())
     }
 
-    fn kill_members(&self) {
+    pub(super) fn kill_members(&self) {
         let members =
             fs::read_to_string(self.folders()[0].join("cgroup.procs")).unwrap_or_default();
         // A member of another PID namespace is listed as 0, which `kill` takes for our own group.
@@ -175,11 +202,6 @@ pub(super) async fn sweep(home: &Home) -> Result<()> {
     let Ok(record) = fs::read(home.path(RECORD)) else { return Ok(()) };
     // A record that was cut short was being written before its cgroup was made.
     if let Ok(cgroup) = serde_json::from_slice::<Cgroup>(&record) {
-        let entries = cgroup.folders().iter().flat_map(fs::read_dir).flatten().flatten();
-        let children: Vec<_> = entries.filter(|entry| entry.path().is_dir()).collect();
-        for child in children {
-            cgroup.below(&child.file_name().to_string_lossy()).remove().await?;
-        }
         cgroup.remove().await?;
     }
     Ok(fs::remove_file(home.path(RECORD))?)

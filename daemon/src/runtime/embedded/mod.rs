@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use emberd_proto::Failure;
-use emberd_proto::link::{RootEntry, Setup, Wall};
+use emberd_proto::link::{RootEntry, Setup, Wall, paths};
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
@@ -19,8 +19,8 @@ use tokio::sync::Mutex;
 use self::root::Interpreter;
 use super::cgroup::{self, Cgroup};
 use super::home::Home;
-use super::{Blueprint, Bounds, Launched, Runtime, Walls, apparmor, syscalls};
-use crate::config::{CgroupChoice, Settings};
+use super::{Blueprint, Bounds, Launched, Runtime, Walls, apparmor, berths, syscalls};
+use crate::config::{CgroupChoice, Reuse, Settings};
 
 pub(super) struct Embedded {
     home: Arc<Home>,
@@ -46,6 +46,9 @@ impl Embedded {
             CgroupChoice::Off => None,
             choice => match cgroup::claim(&home).await {
                 Ok(cgroup) => Some(cgroup),
+                Err(why) if settings.reuse == Some(Reuse::Share) => {
+                    return Err(berths::refusal(why));
+                }
                 Err(why) if choice == CgroupChoice::Auto => {
                     tracing::warn!(
                         "without cgroups, a watchdog enforces the limits, loosely: {why:#}"
@@ -64,7 +67,7 @@ impl Embedded {
     fn setup(&self, blueprint: &Blueprint, cgroup: Option<&Cgroup>) -> Setup {
         let python = &self.interpreter;
         let mut mounts = self.home.mounts();
-        mounts.extend(cgroup.map(Cgroup::mounts).unwrap_or_default());
+        mounts.extend(cgroup.map(|own| own.mounts(paths::CGROUP)).unwrap_or_default());
         mounts.extend(blueprint.mounts.iter().cloned());
         let mut entries = python.root(&self.home.empty_folder());
         entries.extend(mounts.into_iter().map(RootEntry::Mount));
@@ -95,10 +98,10 @@ impl Embedded {
         let setup = self.setup(blueprint, cgroup.as_ref());
         let walls = Namespaces { keeper: keeper.into(), link: hang_up, cgroup: cgroup.clone() };
         if let Some(cgroup) = cgroup {
-            let limits = blueprint.limits;
+            let millicpus = blueprint.container_millicpus();
+            let processes = blueprint.container_processes(true);
             let limit = move || {
-                let processes = limits.all_processes(true);
-                cgroup.set_cpu(limits.millicpus)?;
+                cgroup.set_cpu(millicpus)?;
                 cgroup.set_bounds(with_keeper(Bounds { memory_bytes, processes }))?;
                 cgroup.admit(pid)
             };
@@ -107,7 +110,7 @@ impl Embedded {
                 return Err(error);
             }
         }
-        Ok(Launched { walls: Box::new(walls), link: ours, setup })
+        Ok(Launched { walls: Box::new(walls), link: ours, setup, member: pid })
     }
 }
 
@@ -123,6 +126,10 @@ impl Runtime for Embedded {
 
     fn limiter(&self) -> &'static str {
         self.cgroup.as_ref().map_or("watchdog", Cgroup::version)
+    }
+
+    fn cgroup(&self) -> Option<&Cgroup> {
+        self.cgroup.as_ref()
     }
 
     fn nesting_hint(&self) -> String {

@@ -83,8 +83,10 @@ fn walls(blueprint: &Blueprint, memory_bytes: i64) -> HostConfig {
         memory: Some(memory_bytes),
         memory_swap: Some(memory_bytes),
         cpu_period: Some(CPU_PERIOD_MICROS.into()),
-        cpu_quota: Some(i64::from(limits.millicpus) * i64::from(CPU_PERIOD_MICROS) / 1000),
-        pids_limit: Some(limits.all_processes(blueprint.recycles).into()),
+        cpu_quota: Some(
+            i64::from(blueprint.container_millicpus()) * i64::from(CPU_PERIOD_MICROS) / 1000,
+        ),
+        pids_limit: Some(blueprint.container_processes(blueprint.recycles).into()),
         ulimits: Some(vec![open_files]),
         ..Default::default()
     }

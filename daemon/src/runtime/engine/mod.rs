@@ -17,9 +17,10 @@ use futures_util::future::try_join_all;
 use tokio::time::timeout;
 
 pub use self::connection::{Connection, connect};
+use super::cgroup::{self, Cgroup};
 use super::home::Home;
-use super::{Blueprint, Launched, Runtime, apparmor, image, payload, syscalls};
-use crate::config::{RuntimeChoice, Settings};
+use super::{Blueprint, Launched, Runtime, apparmor, berths, image, payload, syscalls};
+use crate::config::{Reuse, RuntimeChoice, Settings};
 
 /// The image that `emberd image build` makes.
 pub const BUILT_IMAGE: &str = "emberd-sandbox:latest";
@@ -44,6 +45,8 @@ pub(super) struct Engine {
     path: String,
     /// Where the image asks for volumes.
     volumes: Vec<String>,
+    /// Only for sandboxes that share a container.
+    cgroup: Option<Cgroup>,
 }
 
 impl Engine {
@@ -56,7 +59,12 @@ impl Engine {
             check_oci_runtime(&connection, &info, name)?;
         }
         let image = find_image(&connection.api, settings.image.as_deref()).await?;
-        Self::describe(connection, &info, home, image).map_err(Failure::unavailable)
+        let mut engine =
+            Self::describe(connection, &info, home, image).map_err(Failure::unavailable)?;
+        if settings.reuse == Some(Reuse::Share) {
+            engine.cgroup = Some(cgroup::claim(&engine.home).await.map_err(berths::refusal)?);
+        }
+        Ok(engine)
     }
 
     fn describe(
@@ -88,6 +96,7 @@ impl Engine {
             image: image.id.context("the engine gave the image no id")?,
             path: path.unwrap_or("/usr/local/bin:/usr/bin:/bin").to_owned(),
             volumes: config.volumes.unwrap_or_default(),
+            cgroup: None,
         })
     }
 }
@@ -155,6 +164,10 @@ impl Runtime for Engine {
         self.limiter
     }
 
+    fn cgroup(&self) -> Option<&Cgroup> {
+        self.cgroup.as_ref()
+    }
+
     fn nesting_hint(&self) -> String {
         if self.has_apparmor {
             return format!("run `{}`, then restart emberd", apparmor::install_command());
@@ -172,10 +185,14 @@ impl Runtime for Engine {
         let oci_runtime = blueprint.oci_runtime.as_ref().unwrap_or(&self.usual_oci_runtime);
         let shows_cgroup = !oci_runtime.starts_with("runsc");
         let setup = blueprint.setup(&self.home, "python3", &self.path, shows_cgroup);
-        Ok(Launched { walls: Box::new(walls), link, setup })
+        // An agent in a PID namespace that the daemon cannot see into has the id 0.
+        let member =
+            link.peer_cred().ok().and_then(|agent| agent.pid()).unwrap_or(0).cast_unsigned();
+        Ok(Launched { walls: Box::new(walls), link, setup, member })
     }
 
     async fn sweep(&self) -> Result<()> {
+        cgroup::sweep(&self.home).await?;
         sweep(&self.connection, &self.home).await
     }
 }

@@ -71,7 +71,7 @@ impl Ruff<'_> {
             budget,
             return_file_data: false,
         };
-        let operation = ToAgent::Run(container.sandbox(), job);
+        let operation = ToAgent::Run(container.id(), job);
         let terms =
             Terms { budget, limits: LIMITS, uncapped_output: false, file_bytes: None, place: None };
         let input = stream::iter([input]).boxed();

@@ -147,7 +147,7 @@ impl Service {
         let place = Some(place);
         let terms = Terms { budget, limits, uncapped_output: false, file_bytes: None, place };
         let job = CellJob { code, budget, checkpoint: session.options.checkpoint };
-        let operation = ToAgent::Cell(tenancy.container.sandbox(), job);
+        let operation = ToAgent::Cell(tenancy.container.id(), job);
         let Relayed { answer, is_sound } =
             relay(&tenancy.container, operation, &terms, exchange, &self.activity.evicted).await;
         if !is_sound {
@@ -157,7 +157,8 @@ impl Service {
         let mut facts = session.facts.lock();
         facts.info.execution_count += 1;
         facts.info.cpu = facts.info.cpu.saturating_add(report.outcome.usage.cpu);
-        facts.is_spoiled |= report.outcome.status == Status::MemoryLimit;
+        facts.is_spoiled |=
+            report.outcome.status == Status::MemoryLimit && !tenancy.container.has_own_cgroup();
         Ok(Report { outcome: checked.annotate(report.outcome), ..report })
     }
 }

@@ -54,7 +54,7 @@ impl Service {
             Budget { timeout: TRANSFER_TIME, cpu_timeout: None, memory_bytes: *memory_bytes };
         let limits = profile.limits;
         let terms = Terms { budget, limits, uncapped_output: false, file_bytes: None, place: None };
-        let operation = operation(container.sandbox());
+        let operation = operation(container.id());
         let Relayed { answer, is_sound } =
             relay(container, operation, &terms, exchange, &self.activity.evicted).await;
         if !is_sound {
@@ -80,8 +80,7 @@ impl Service {
             return Err(Failure::new(FailureKind::TooLarge, message));
         }
         let write = FileOperation::Write { path, memory_bytes: visit.tenancy.memory_bytes };
-        let (sender, mut receiver) =
-            container.begin(ToAgent::Files(container.sandbox(), write)).await?;
+        let (sender, mut receiver) = container.begin(ToAgent::Files(container.id(), write)).await?;
         let uploaded = upload(sender, size, exchange).await;
         match (timeout(TRANSFER_TIME, receiver.recv()).await, uploaded) {
             (Ok(Ok(FromAgent::Finished(_))), Ok(size)) => Ok(SessionReply::Written { size }),

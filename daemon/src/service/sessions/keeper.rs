@@ -50,7 +50,7 @@ async fn idle(session: &Session, tenancy: &Tenancy) {
         let should_be_paused = is_paused || idle_for >= PAUSE_AFTER;
         if should_be_paused && !is_paused {
             session.facts.lock().info.is_paused = true;
-            if let Err(failure) = tenancy.container.set_session_paused(true).await {
+            if let Err(failure) = tenancy.container.set_paused(true).await {
                 return session.end(End::Failed(failure.message));
             }
         }
@@ -78,7 +78,7 @@ async fn give_back(session: &Session, mut shared: Arc<Tenancy>) {
     if is_spoiled || matches!(session.ending(), Some(End::Failed(_))) {
         return;
     }
-    if !is_paused || tenancy.container.set_session_paused(false).await.is_ok() {
+    if !is_paused || tenancy.container.set_paused(false).await.is_ok() {
         tenancy.container.release();
     }
 }

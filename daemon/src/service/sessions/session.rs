@@ -151,7 +151,7 @@ impl Session {
             None => home.insert(self.move_in(house.await)?).clone(),
         };
         if self.facts.lock().info.is_paused {
-            if let Err(failure) = tenancy.container.set_session_paused(false).await {
+            if let Err(failure) = tenancy.container.set_paused(false).await {
                 self.end(End::Failed(failure.message));
                 return Err(self.ended_failure());
             }
