@@ -2,8 +2,9 @@
 //!
 //! - [`socket`] is the public protocol between a client and the daemon; [`Client`] speaks it.
 //! - [`link`] is the private one between the daemon and the agent in each container.
+//! - [`replica`] is the one between daemons that pass each other requests.
 //!
-//! Both are length-prefixed frames ([`codec`]) that carry the same [`Event`]s and [`Outcome`]s.
+//! All are length-prefixed frames ([`codec`]) that carry the same [`Event`]s and [`Outcome`]s.
 //!
 //! ```no_run
 //! use emberd_proto::{Client, Script};
@@ -23,6 +24,7 @@ mod failure;
 pub mod handshake;
 pub mod link;
 mod outcome;
+pub mod replica;
 mod request;
 pub mod session;
 pub mod socket;

@@ -22,6 +22,7 @@ mod probe;
 mod protocol;
 mod pythons;
 mod repl;
+mod replicas;
 mod sessions;
 mod sharing;
 mod systemd;

@@ -115,6 +115,12 @@ async fn serve(
         bail!("stopped by a signal while starting");
     };
     let service = service?;
+    if identity.idle_exit.is_none()
+        && let Err(failure) = service.join_replicas(stopping.clone()).await
+    {
+        service.shutdown().await;
+        return Err(failure.into());
+    }
     let on_ready = || {
         tracing::info!(socket = %settings.socket.display(), url, "listening");
         systemd::report(&service, stopping.clone());

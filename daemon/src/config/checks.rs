@@ -14,6 +14,7 @@ pub(super) fn check(loaded: &Loaded, serve: bool) -> Result<(), Failure> {
     checker.profile_exists()?;
     checker.limits_are_under_ceilings()?;
     checker.keys_are_sound()?;
+    super::replicas::check(&loaded.settings)?;
     checker.open_host_has_key()
 }
 

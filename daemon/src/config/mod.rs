@@ -14,6 +14,7 @@ mod machine;
 mod packages;
 mod policy;
 mod reader;
+mod replicas;
 mod settings;
 mod table;
 #[cfg(test)]
@@ -30,6 +31,7 @@ use machine::Machine;
 pub use packages::{Index, Packages, SourceBuilds};
 pub use policy::{Policy, Severity};
 use reader::Reader;
+pub use replicas::ReplicaSettings;
 pub use settings::*;
 
 /// What the command line adds to the environment and the usual files.

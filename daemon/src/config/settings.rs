@@ -20,6 +20,8 @@ pub struct Settings {
     pub api_key: Option<Secret>,
     /// The keys that have names, and may have limits.
     pub keys: BTreeMap<String, KeySettings>,
+    /// The other daemons that `serve` shares its sessions with.
+    pub replicas: Option<super::ReplicaSettings>,
     /// A remote daemon, for a client to use in place of the socket.
     pub url: Option<String>,
     pub log_level: LevelFilter,

@@ -80,6 +80,7 @@ pub(super) fn read(from: &mut Reader, machine: &Machine) -> Result<Settings, Fai
         port: from.get(row("port", Local, kinds::count::<_, 0, 65_535>()).or(["PORT"]), 16010)?,
         api_key: from.optional(row("api_key", Local, kinds::KEY).or(["API_KEY"]))?,
         keys: from.tables("keys", &kinds::PROFILE)?.into_iter().map(|name| named_key(from, name)).collect::<Result<_, _>>()?,
+        replicas: super::replicas::read(from)?,
         url: from.optional(row("url", Local, kinds::URL))?,
         log_level: from.get(row("log", Local, kinds::choice()).or([DEBUG]).or(["LOG_LEVEL"]), LevelFilter::INFO)?,
         log_format: from.get(row("log_format", Local, kinds::choice()), LogFormat::Text)?,

@@ -48,6 +48,7 @@ impl Service {
 
     /// Succeeds where a run has lately done so. Where there was none, makes one.
     pub async fn ready(self: &Arc<Self>) -> Result<(), Failure> {
+        self.check_joined()?;
         let _alone = self.readiness.probing.lock().await;
         if let Some(evidence) = self.readiness.recent() {
             return evidence;

@@ -135,6 +135,12 @@ impl Keys {
         self.0.is_empty()
     }
 
+    /// The caller whose sessions are `owner`'s.
+    pub(super) fn named(&self, owner: &Owner) -> Option<Caller> {
+        let callers = self.0.iter().map(|(_, caller)| caller.clone());
+        callers.chain([Caller::local()]).find(|caller| caller.owner == *owner)
+    }
+
     /// Digests are all of one length, and each is compared in full: the time tells nothing.
     pub(super) fn holder_of(&self, key: &[u8]) -> Option<Caller> {
         let offered = digest(key);

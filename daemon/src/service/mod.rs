@@ -13,12 +13,13 @@ mod job;
 mod keys;
 mod pools;
 mod relay;
+mod replicas;
 mod run;
 mod seats;
 mod sessions;
 mod supply;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use emberd_proto::socket::PoolStatus;
@@ -36,6 +37,7 @@ use self::health::Readiness;
 pub use self::keys::Caller;
 use self::keys::Keys;
 use self::pools::Pools;
+use self::replicas::Replicas;
 use self::seats::Seats;
 use self::sessions::Sessions;
 pub use self::sessions::Tether;
@@ -52,6 +54,7 @@ pub struct Service {
     seats: Seats,
     sessions: Sessions,
     activity: Activity,
+    replicas: OnceLock<Arc<Replicas>>,
     data_setback: parking_lot::Mutex<install::Setback>,
 }
 
@@ -91,6 +94,7 @@ impl Service {
             seats,
             sessions: Sessions::default(),
             activity: Activity::default(),
+            replicas: OnceLock::new(),
             data_setback: None.into(),
         };
         let ServiceStatus { runtime, reuse, limits, python_version: python, .. } = service.status();

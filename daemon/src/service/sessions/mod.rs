@@ -14,15 +14,16 @@ use emberd_proto::session::{ProfileInfo, SessionOptions, SessionReply, SessionRe
 use emberd_proto::{Event, Failure, FailureKind};
 use tokio::sync::mpsc;
 
-pub(super) use self::registry::Sessions;
 pub use self::registry::Tether;
+pub(super) use self::registry::{Sessions, check_id};
 pub(super) use self::session::Visit;
 use self::session::{End, Session, Tenancy};
 use super::{Caller, Exchange, Service, activity, job};
 use crate::runtime::Room;
 
 impl Service {
-    pub async fn session(
+    /// As [`Self::session`], with this replica's own sessions.
+    pub(super) async fn session_here(
         &self,
         caller: &Caller,
         request: SessionRequest,

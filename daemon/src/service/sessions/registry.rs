@@ -86,7 +86,20 @@ impl Sessions {
         })
     }
 
-    pub(super) fn list(&self, owner: &Owner, include_ended: bool) -> Vec<SessionInfo> {
+    /// Whether there is such a session, or an end of one that has yet to be told.
+    pub(in crate::service) fn has(&self, owner: &Owner, id: &str) -> bool {
+        let is_known = |entry: &Entry| {
+            !entry.is_mourned
+                && !matches!(entry.session.ending(), Some(End::Removed | End::Unborn(_)))
+        };
+        self.with(owner, |shelf| shelf.entries.get(id).is_some_and(is_known))
+    }
+
+    pub(in crate::service) fn has_tether(&self, owner: &Owner, tether: u64) -> bool {
+        self.with(owner, |shelf| shelf.tethers.contains_key(&tether))
+    }
+
+    pub(in crate::service) fn list(&self, owner: &Owner, include_ended: bool) -> Vec<SessionInfo> {
         let mut listed: Vec<_> = self.with(owner, |shelf| {
             let sessions = shelf.entries.values().map(|entry| &entry.session);
             let wanted = sessions.filter(|session| match session.ending() {
@@ -195,7 +208,7 @@ impl End {
     }
 }
 
-fn check_id(id: &str) -> Result<(), Failure> {
+pub(in crate::service) fn check_id(id: &str) -> Result<(), Failure> {
     let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "-_.:@".contains(letter);
     if (1..=MAX_ID).contains(&id.len()) && id.chars().all(is_allowed) && !matches!(id, "." | "..") {
         return Ok(());
