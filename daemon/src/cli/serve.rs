@@ -15,8 +15,8 @@ use tokio_util::sync::CancellationToken;
 use super::autostart::Starter;
 use super::config::Files;
 use super::systemd::{self, Activation};
-use super::{compare, connect, report};
-use crate::config::{self, Loaded, Sources};
+use super::{compare, connect, report, stdio};
+use crate::config::{self, Loaded, Secret, Sources};
 use crate::front::http;
 use crate::front::socket::{self, BoundSocket, Identity, SocketLock};
 use crate::service::Service;
@@ -33,13 +33,17 @@ const EXIT_GRACE: Duration = Duration::from_secs(1);
 pub(super) struct Args {
     #[command(flatten)]
     files: Files,
+    /// Where no API key is set, make one and print it
+    #[arg(long)]
+    generate_key: bool,
     /// Run detached, for the client that passed the socket's lock as stdin
     #[arg(long, hide = true)]
     auto_started: bool,
 }
 
 pub(super) fn run(args: Args) -> Result<()> {
-    let sources = args.files.into_sources();
+    let fallback_key = args.generate_key.then(Secret::random);
+    let sources = Sources { fallback_key, ..args.files.into_sources() };
     if !args.auto_started {
         let activation = Activation::adopt()?;
         let sources = Sources { serve: true, flags: activation.flags()?, ..sources };
@@ -61,6 +65,11 @@ fn daemon(
     on_ready: impl FnOnce(),
 ) -> Result<()> {
     let loaded = config::load(sources)?;
+    if let Some(key) = &sources.fallback_key
+        && loaded.settings.api_key.as_ref() == Some(key)
+    {
+        stdio::print(format!("EMBERD_API_KEY={}\n", key.expose()))?;
+    }
     if handed_lock.is_some() {
         // Only now, since the client's relative paths start from its folder.
         std::env::set_current_dir("/")?;

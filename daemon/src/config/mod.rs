@@ -46,6 +46,8 @@ pub struct Sources {
     /// Whether this is a daemon that one client starts for all. It leaves the settings that
     /// travel with a request at their defaults.
     pub for_any_client: bool,
+    /// The key of a daemon that is given none, unless it has replicas: each would have another.
+    pub fallback_key: Option<Secret>,
     /// Values from flags, each under its TOML key.
     pub flags: Vec<(&'static str, String)>,
 }
@@ -65,7 +67,10 @@ pub fn load(sources: &Sources) -> Result<Loaded, Failure> {
 fn load_on(machine: &Machine, sources: &Sources) -> Result<Loaded, Failure> {
     let mut reader =
         Reader::new(machine, layers::gather(machine, sources)?, sources.for_any_client);
-    let settings = table::read(&mut reader, machine)?;
+    let mut settings = table::read(&mut reader, machine)?;
+    if settings.all_keys().next().is_none() && settings.replicas.is_none() {
+        settings.api_key.clone_from(&sources.fallback_key);
+    }
     let loaded = Loaded { settings, entries: reader.finish()? };
     checks::check(&loaded, sources.serve)?;
     Ok(loaded)

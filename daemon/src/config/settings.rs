@@ -184,6 +184,10 @@ impl Settings {
 }
 
 impl Secret {
+    pub fn random() -> Self {
+        Self(uuid::Uuid::new_v4().simple().to_string())
+    }
+
     pub fn expose(&self) -> &str {
         &self.0
     }

@@ -19,6 +19,12 @@ const PACKAGED_BINARY: &str = "/usr/bin/emberd";
 /// Ends each line of [`CONTAINER_SOURCE`] that older parsers reject.
 const VERSION_4_MARK: &str = "# AppArmor 4";
 
+const SERVER_IMAGE_HINT: &str = "start this container with these flags:\n  \
+    --security-opt seccomp=deploy/seccomp.json --security-opt apparmor=emberd-container \
+    --security-opt systempaths=unconfined\n\
+    That file is also /opt/emberd/seccomp.json in the image. A host with AppArmor needs the \
+    profile that `emberd apparmor install` loads.";
+
 /// A profile's source, and its file's name in [`POLICY_DIR`].
 #[derive(Debug)]
 pub struct Profile {
@@ -71,7 +77,12 @@ fn install_command_for(binary: &Path) -> String {
 
 /// The fix for this host, once making namespaces has failed.
 pub fn namespace_hint() -> String {
-    namespace_hint_from(Path::new("/proc"))
+    let hint = namespace_hint_from(Path::new("/proc"));
+    // The server image says so of itself.
+    if env::var_os("container").is_some_and(|name| name == "emberd") {
+        return format!("{SERVER_IMAGE_HINT}\nIf it has them all: {hint}");
+    }
+    hint
 }
 
 fn namespace_hint_from(proc: &Path) -> String {

@@ -146,6 +146,13 @@ mod tests {
     }
 
     #[test]
+    fn the_profile_that_is_shipped_for_the_server_image_is_the_policys() {
+        let parse = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
+        let (shipped, due) = (include_str!("../../../../deploy/seccomp.json"), container_profile());
+        assert!(parse(shipped) == parse(&due), "deploy/seccomp.json should be:\n{:#}", parse(&due));
+    }
+
+    #[test]
     fn the_compiled_filter_agrees_with_the_policy_on_every_number() {
         let (verdicts, filter) = (sandbox_verdicts(GRANTED), sandbox_filter(GRANTED));
         let x32 = 0x4000_0000;
