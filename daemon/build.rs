@@ -14,8 +14,10 @@ fn main() -> io::Result<()> {
     for input in ["agent/src", "agent/python", "agent/Cargo.toml", "proto/src", "Cargo.lock"] {
         println!("cargo::rerun-if-changed=../{input}");
     }
-    let agent = build_agent(&variable("CARGO"), &workspace, &out_dir, &variable("TARGET"))?;
-    fs::copy(agent, out_dir.join("emberd-agent"))?;
+    if variable("CARGO_CFG_TARGET_OS") == "linux" {
+        let agent = build_agent(&variable("CARGO"), &workspace, &out_dir, &variable("TARGET"))?;
+        fs::copy(agent, out_dir.join("emberd-agent"))?;
+    }
 
     let python = workspace.join("agent/python");
     let mut table = String::new();

@@ -6,7 +6,7 @@
 //! - `pool`: the life cycle of containers
 //! - `runtime`: containers, from an engine or from namespaces
 //!
-//! `config`, `egress`, `json`, `ration` and `telemetry` stand beside them.
+//! `config`, `egress`, `json`, `platform`, `ration` and `telemetry` stand beside them.
 
 pub mod cli;
 pub mod config;
@@ -14,6 +14,7 @@ pub mod egress;
 pub mod environments;
 pub mod front;
 pub mod json;
+mod platform;
 pub mod pool;
 pub mod ration;
 pub mod runtime;

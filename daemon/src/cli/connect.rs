@@ -13,6 +13,7 @@ use tokio::time::{sleep, timeout};
 use super::{autostart, compare, remote, report};
 use crate::config::{Loaded, Origin, Scope, Sources};
 use crate::front::socket::{SocketLock, check_folder};
+use crate::platform;
 
 /// How long a daemon that listens may take to say what it is.
 const ANSWER_TIME: Duration = Duration::from_secs(30);
@@ -111,6 +112,7 @@ async fn find_or_start(sources: &Sources, loaded: &Loaded) -> Result<Connected> 
 
 /// The daemon that answers now. `None` for one that is absent, starting or stopping.
 pub(super) async fn answering(loaded: &Loaded) -> Result<Option<Connected>> {
+    platform::check_has_daemon()?;
     let socket = &loaded.settings.socket;
     // A socket that the user names may well be another user's; the default one must not be.
     if loaded.entry("socket").is_some_and(|entry| entry.origin == Origin::Default) {

@@ -42,6 +42,7 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: Args) -> Result<()> {
+    crate::platform::check_has_daemon()?;
     let fallback_key = args.generate_key.then(Secret::random);
     let sources = Sources { fallback_key, ..args.files.into_sources() };
     if !args.auto_started {

@@ -11,6 +11,7 @@ use sd_notify::NotifyState;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::{Loaded, Origin};
+use crate::platform;
 use crate::service::Service;
 
 /// The sockets that systemd listens on for this daemon. They outlast it, and so do their clients.
@@ -35,10 +36,10 @@ impl Activation {
     }
 
     fn add(&mut self, descriptor: OwnedFd) -> Result<()> {
-        let listens = sockopt::socket_acceptconn(&descriptor).unwrap_or(false);
-        ensure!(listens, "it does not listen; the unit needs ListenStream= and Accept=no");
+        let family = platform::listener_family(&descriptor)
+            .context("it does not listen; the unit needs ListenStream= and Accept=no")?;
         rustix::io::ioctl_fionbio(&descriptor, true)?;
-        let is_first = match sockopt::socket_domain(&descriptor)? {
+        let is_first = match family {
             AddressFamily::UNIX => self.socket.replace(descriptor.into()).is_none(),
             AddressFamily::INET | AddressFamily::INET6 => {
                 // Accepted connections inherit this.

@@ -11,7 +11,6 @@ pub mod image;
 pub mod nix;
 mod payload;
 mod sandbox;
-mod syscalls;
 
 use std::sync::Arc;
 
@@ -28,6 +27,7 @@ use self::home::Home;
 pub use self::sandbox::{Room, Sandbox};
 use crate::config::{RuntimeChoice, Settings};
 use crate::egress::{self, AllowList};
+use crate::platform::syscalls;
 
 const SPARE_BYTES: u64 = 16 << 20;
 

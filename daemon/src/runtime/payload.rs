@@ -5,9 +5,10 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use crate::platform::AGENT;
+
 pub(super) const AGENT_NAME: &str = "emberd-agent";
 
-const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/emberd-agent"));
 const PYTHON: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/python.rs"));
 
 pub(super) fn unpack(folder: &Path) -> io::Result<()> {

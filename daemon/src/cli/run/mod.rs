@@ -12,7 +12,6 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use emberd_proto::{Event, Exit, Outcome, Output, RunRequest, Status};
-use nix::sys::signal::Signal;
 use tokio::io::AsyncReadExt;
 use tokio::signal::unix::{self, SignalKind, signal};
 
@@ -21,8 +20,8 @@ use self::save::OutFolder;
 use self::upload::Upload;
 use super::stdio::{self, Stdin};
 use super::{connect, report};
-use crate::config;
 use crate::json::RunResult;
+use crate::{config, platform};
 
 pub(super) async fn run(args: Args) -> Result<ExitCode> {
     let sources = args.sources();
@@ -100,8 +99,8 @@ fn explain(outcome: &Outcome) {
     outcome.error.iter().filter_map(packages::hint).for_each(report::note);
     match (outcome.status, outcome.exit, &outcome.error) {
         (Status::Killed, Some(Exit::Signal(number)), _) => {
-            let name = Signal::try_from(i32::from(number));
-            let name = name.map_or_else(|_| format!("signal {number}"), |name| name.to_string());
+            let name = platform::signal_name(number.into());
+            let name = name.map_or_else(|| format!("signal {number}"), Into::into);
             report::note(format!("the script was killed by {name}"));
         }
         (Status::Cancelled, ..) => report::note("the run was cancelled"),

@@ -2,13 +2,14 @@
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, chown};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::{Group, geteuid};
 use tokio::net::UnixStream;
+
+use crate::platform::other_groups;
 
 /// What a client is to the daemon.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -35,28 +36,6 @@ pub(super) fn role_of(peer: &UnixStream, group: Option<u32>) -> io::Result<Optio
 
 pub(super) fn is_trusted(uid: u32) -> bool {
     uid == 0 || uid == geteuid().as_raw()
-}
-
-/// The supplementary groups that the peer had when it connected.
-#[expect(unsafe_code, reason = "no safe wrapper has SO_PEERGROUPS")]
-fn other_groups(peer: &UnixStream) -> io::Result<Vec<u32>> {
-    /// The kernel's `NGROUPS_MAX`.
-    const MAX_GROUPS: u32 = 1 << 16;
-    let mut groups = vec![0_u32; MAX_GROUPS as usize];
-    let mut bytes: libc::socklen_t = MAX_GROUPS * 4;
-    // SAFETY: the kernel writes at most `bytes` bytes, which is the size of `groups`.
-    nix::errno::Errno::result(unsafe {
-        let (level, option) = (libc::SOL_SOCKET, libc::SO_PEERGROUPS);
-        libc::getsockopt(
-            peer.as_raw_fd(),
-            level,
-            option,
-            groups.as_mut_ptr().cast(),
-            &raw mut bytes,
-        )
-    })?;
-    groups.truncate(bytes as usize / 4);
-    Ok(groups)
 }
 
 /// The id of the group with this name, or this number.
@@ -97,20 +76,8 @@ pub fn check_folder(socket: &Path) -> Result<()> {
     for owner in [metadata.uid(), fs::symlink_metadata(folder)?.uid()] {
         ensure!(is_trusted(owner), "the socket's folder {name} belongs to user {owner}");
     }
-    let open_to_all = metadata.mode() & (libc::S_IWOTH | libc::S_ISVTX) == libc::S_IWOTH;
+    // Others may write, and the sticky bit is off.
+    let open_to_all = metadata.mode() & 0o1002 == 0o0002;
     ensure!(!open_to_all, "any user may replace files in the socket's folder {name}");
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_peers_groups_are_those_of_its_process() {
-        let (peer, _) = UnixStream::pair().unwrap();
-        let ours: Vec<u32> =
-            nix::unistd::getgroups().unwrap().into_iter().map(Into::into).collect();
-        assert_eq!(other_groups(&peer).unwrap(), ours);
-    }
 }

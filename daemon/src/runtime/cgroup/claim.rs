@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 
 use super::{Cgroup, RECORD, V1_CONTROLLERS, V2_CONTROLLERS, eventually, write};
+use crate::platform;
 use crate::runtime::home::Home;
 
 const ROOT: &str = "/sys/fs/cgroup";
@@ -86,10 +87,9 @@ async fn delegated(name: &str) -> Result<PathBuf> {
 /// may switch its controllers off at any time, and every limit below would silently go with them.
 fn is_kept_by_systemd(folder: &Path) -> bool {
     let is_unit = folder.extension().is_some_and(|kind| kind == "service" || kind == "scope");
-    let is_marked = ["user.delegate", "trusted.delegate"].into_iter().any(|name| {
-        let mut value = [0];
-        rustix::fs::getxattr(folder, name, &mut value).is_ok() && value == *b"1"
-    });
+    let is_marked = ["user.delegate", "trusted.delegate"]
+        .into_iter()
+        .any(|name| platform::is_marked(folder, name));
     // Before version 251 only root can read the mark, but systemd also gives the folder away.
     let owner = |path: &Path| path.metadata().ok().map(|metadata| metadata.uid());
     is_unit && !is_marked && owner(folder) == owner(&folder.join(".."))

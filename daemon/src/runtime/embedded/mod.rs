@@ -19,8 +19,9 @@ use tokio::sync::Mutex;
 use self::root::Interpreter;
 use super::cgroup::{self, Cgroup};
 use super::home::Home;
-use super::{Blueprint, Bounds, Launched, Runtime, Walls, apparmor, berths, syscalls};
+use super::{Blueprint, Bounds, Launched, Runtime, Walls, apparmor, berths};
 use crate::config::{CgroupChoice, Reuse, Settings};
+use crate::platform::syscalls;
 
 pub(super) struct Embedded {
     home: Arc<Home>,

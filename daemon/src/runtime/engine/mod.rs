@@ -19,8 +19,9 @@ use tokio::time::timeout;
 pub use self::connection::{Connection, connect};
 use super::cgroup::{self, Cgroup};
 use super::home::Home;
-use super::{Blueprint, Launched, Runtime, apparmor, berths, image, payload, syscalls};
+use super::{Blueprint, Launched, Runtime, apparmor, berths, image, payload};
 use crate::config::{Reuse, RuntimeChoice, Settings};
+use crate::platform::syscalls;
 
 /// The image that `emberd image build` makes.
 pub const BUILT_IMAGE: &str = "emberd-sandbox:latest";

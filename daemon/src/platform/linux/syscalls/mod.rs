@@ -12,7 +12,8 @@ use syscalls::Sysno;
 use self::bpf::{Conditions, Test, Verdict};
 
 static POLICY: LazyLock<Policy> = LazyLock::new(|| {
-    toml::from_str(include_str!("../../../../agent/syscalls.toml")).expect("the policy is tested")
+    toml::from_str(include_str!("../../../../../agent/syscalls.toml"))
+        .expect("the policy is tested")
 });
 
 #[derive(Deserialize)]
@@ -56,9 +57,9 @@ fn numbers(calls: &[String]) -> impl Iterator<Item = u32> {
 
 /// What a container has that changes the policy.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Surroundings {
-    pub(super) has_cgroup: bool,
-    pub(super) has_writable_grants: bool,
+pub(crate) struct Surroundings {
+    pub(crate) has_cgroup: bool,
+    pub(crate) has_writable_grants: bool,
 }
 
 fn sandbox_verdicts(surroundings: Surroundings) -> BTreeMap<u32, Verdict<'static>> {
@@ -82,7 +83,7 @@ fn sandbox_verdicts(surroundings: Surroundings) -> BTreeMap<u32, Verdict<'static
 }
 
 /// The filter that each runner installs.
-pub(super) fn sandbox_filter(surroundings: Surroundings) -> Vec<u8> {
+pub(crate) fn sandbox_filter(surroundings: Surroundings) -> Vec<u8> {
     bpf::compile(&sandbox_verdicts(surroundings))
 }
 
@@ -97,7 +98,7 @@ fn container_calls() -> Vec<String> {
 }
 
 /// The filter around a whole embedded container.
-pub(super) fn container_filter() -> Vec<u8> {
+pub(crate) fn container_filter() -> Vec<u8> {
     let calls = container_calls();
     bpf::compile(
         &numbers(&calls).map(|call| (call, Verdict::Allow(Conditions::default()))).collect(),
@@ -105,7 +106,7 @@ pub(super) fn container_filter() -> Vec<u8> {
 }
 
 /// The same as an engine's seccomp profile, for a container in which namespaces nest.
-pub(super) fn container_profile() -> String {
+pub(crate) fn container_profile() -> String {
     let profile = json!({
         "defaultAction": "SCMP_ACT_ERRNO",
         "defaultErrnoRet": libc::ENOSYS,
@@ -148,7 +149,8 @@ mod tests {
     #[test]
     fn the_profile_that_is_shipped_for_the_server_image_is_the_policys() {
         let parse = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
-        let (shipped, due) = (include_str!("../../../../deploy/seccomp.json"), container_profile());
+        let (shipped, due) =
+            (include_str!("../../../../../deploy/seccomp.json"), container_profile());
         assert!(parse(shipped) == parse(&due), "deploy/seccomp.json should be:\n{:#}", parse(&due));
     }
 

@@ -1,0 +1,71 @@
+//! Linux, where the daemon runs.
+
+pub(crate) mod syscalls;
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+
+use emberd_proto::Failure;
+use nix::sys::signal::Signal;
+use rustix::net::{AddressFamily, sockopt};
+use tokio::net::UnixStream;
+
+/// The static program that `build.rs` made.
+pub(crate) const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/emberd-agent"));
+
+#[expect(clippy::unnecessary_wraps, reason = "it fails elsewhere")]
+pub(crate) fn check_has_daemon() -> Result<(), Failure> {
+    Ok(())
+}
+
+/// The name of a signal that a sandbox got.
+pub(crate) fn signal_name(number: i32) -> Option<&'static str> {
+    Signal::try_from(number).ok().map(Signal::as_str)
+}
+
+/// Whether the extended attribute `name` is `1`.
+pub(crate) fn is_marked(path: &Path, name: &str) -> bool {
+    let mut value = [0];
+    rustix::fs::getxattr(path, name, &mut value).is_ok() && value == *b"1"
+}
+
+/// `None` for anything but a socket that listens.
+pub(crate) fn listener_family(socket: &OwnedFd) -> Option<AddressFamily> {
+    sockopt::socket_acceptconn(socket).ok()?.then(|| sockopt::socket_domain(socket).ok())?
+}
+
+/// The supplementary groups that the peer had when it connected.
+#[expect(unsafe_code, reason = "no safe wrapper has SO_PEERGROUPS")]
+pub(crate) fn other_groups(peer: &UnixStream) -> io::Result<Vec<u32>> {
+    /// The kernel's `NGROUPS_MAX`.
+    const MAX_GROUPS: u32 = 1 << 16;
+    let mut groups = vec![0_u32; MAX_GROUPS as usize];
+    let mut bytes: libc::socklen_t = MAX_GROUPS * 4;
+    // SAFETY: the kernel writes at most `bytes` bytes, which is the size of `groups`.
+    nix::errno::Errno::result(unsafe {
+        let (level, option) = (libc::SOL_SOCKET, libc::SO_PEERGROUPS);
+        libc::getsockopt(
+            peer.as_raw_fd(),
+            level,
+            option,
+            groups.as_mut_ptr().cast(),
+            &raw mut bytes,
+        )
+    })?;
+    groups.truncate(bytes as usize / 4);
+    Ok(groups)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_peers_groups_are_those_of_its_process() {
+        let (peer, _) = UnixStream::pair().unwrap();
+        let ours: Vec<u32> =
+            nix::unistd::getgroups().unwrap().into_iter().map(Into::into).collect();
+        assert_eq!(other_groups(&peer).unwrap(), ours);
+    }
+}
