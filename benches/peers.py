@@ -40,7 +40,7 @@ def llm_sandbox(image: str, lifetime: ExitStack) -> Runner:
     lifetime.callback(pool.close)
 
     def run(code: str, _untimed: ExitStack) -> str:
-        with SandboxSession(pool=pool, skip_environment_setup=True) as session:
+        with SandboxSession(pool=pool) as session:
             return str(session.run(code).stdout)
 
     return run
