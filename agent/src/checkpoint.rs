@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use emberd_proto::units::KIB;
@@ -50,10 +50,11 @@ pub(crate) struct Checkpoints {
 #[derive(Default)]
 struct State {
     point: Point,
-    /// The copy before, until its pages are free.
-    discarded: Option<Pid>,
+    /// Earlier copies, until their pages are free.
+    discarded: Vec<Pid>,
     /// What the copy alone held at the last look. It only grows.
     held_bytes: u64,
+    next_look: Option<Instant>,
 }
 
 impl Checkpoints {
@@ -95,14 +96,20 @@ impl Checkpoints {
         let mut state = lock(&self.state);
         let beyond_copies = |held: u64| used.saturating_sub(held.min(limit));
         if beyond_copies(state.held_bytes) > limit {
-            let lingers = |pid: &Pid| statat(&self.proc, pid.to_string(), AtFlags::empty()).is_ok();
-            state.discarded = state.discarded.filter(lingers);
-            if state.discarded.is_some() {
+            let began = Instant::now();
+            state.discarded.retain(|&pid| self.lives(pid));
+            if !state.discarded.is_empty() || state.next_look.is_some_and(|due| began < due) {
                 return beyond_copies(limit).max(limit);
             }
             state.held_bytes = copy.and_then(|pid| self.private_bytes(pid)).unwrap_or(0);
+            // What the copy has mapped decides how long that takes, and the agent has other work.
+            state.next_look = Some(began + 10 * began.elapsed());
         }
         beyond_copies(state.held_bytes)
+    }
+
+    pub(crate) fn lives(&self, pid: Pid) -> bool {
+        statat(&self.proc, pid.to_string(), AtFlags::empty()).is_ok()
     }
 
     fn private_bytes(&self, pid: Pid) -> Option<u64> {
@@ -126,7 +133,9 @@ fn obstacle(word: &[u8]) -> &'static str {
 pub(crate) fn advance(sandbox: &Arc<Sandbox>, is_blank: bool) {
     let checkpoints = &sandbox.checkpoints;
     if let Some(old) = checkpoints.copy() {
-        lock(&checkpoints.state).discarded = Some(old);
+        let mut state = lock(&checkpoints.state);
+        state.discarded.retain(|&pid| pid != old && checkpoints.lives(pid));
+        state.discarded.push(old);
         let sandbox = Arc::downgrade(sandbox);
         tokio::spawn(async move {
             sleep(REPRIEVE).await;

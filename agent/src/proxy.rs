@@ -6,9 +6,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use emberd_proto::link::{Channel, FromAgent, Link, PROXY_PORT, ToAgent, tunnel};
+use rustix::net::{SocketFlags, accept_with};
+use tokio::io::unix::AsyncFd;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
+
+use crate::sys;
 
 /// For a sandbox, and for all in its container. Further ones wait. The link allows 256.
 const MAX_CONNECTIONS: usize = 64;
@@ -27,11 +31,6 @@ impl Exit {
     pub(crate) fn new(link: DaemonLink) -> Self {
         Self { link, places: Semaphore::new(MAX_IN_CONTAINER).into() }
     }
-
-    async fn carry(self, client: TcpStream) {
-        let _place = self.places.acquire().await;
-        relay(client, self.link.open()).await;
-    }
 }
 
 /// Listens in the calling process's network namespace, where the socket stays whoever holds it.
@@ -42,28 +41,34 @@ pub(crate) fn listen() -> Result<OwnedFd> {
 
 /// One sandbox's way to the proxy. Dropping it ends every connection.
 pub(crate) struct Relay {
-    _task: JoinSet<()>,
+    _task: JoinSet<Result<()>>,
 }
 
 impl Relay {
     pub(crate) fn start(listener: OwnedFd, exit: Exit) -> Result<Self> {
-        let listener = TcpListener::from(listener);
-        listener.set_nonblocking(true)?;
+        rustix::io::ioctl_fionbio(&listener, true)?;
         let mut task = JoinSet::new();
-        task.spawn(accept(listener.try_into()?, exit));
+        task.spawn(accept(sys::watch_readable(listener)?, exit));
         Ok(Self { _task: task })
     }
 }
 
-async fn accept(listener: tokio::net::TcpListener, exit: Exit) {
+async fn accept(listener: AsyncFd<OwnedFd>, exit: Exit) -> Result<()> {
     let mut connections = JoinSet::new();
     loop {
-        tokio::select! {
-            Some(_) = connections.join_next() => {}
-            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => {
-                let Ok((client, _)) = accepted else { return };
-                connections.spawn(exit.clone().carry(client));
-            }
+        while connections.len() >= MAX_CONNECTIONS {
+            connections.join_next().await;
+        }
+        // In this order, a connection that waits takes no descriptor, and an idle sandbox no place.
+        let mut waiting = listener.readable().await?;
+        let place = exit.places.clone().acquire_owned().await?;
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+        if let Ok(client) = waiting.try_io(|listener| Ok(accept_with(listener, flags)?)) {
+            let relayed = relay(TcpStream::from_std(client?.into())?, exit.link.open());
+            connections.spawn(async move {
+                relayed.await;
+                drop(place);
+            });
         }
     }
 }

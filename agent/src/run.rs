@@ -38,11 +38,11 @@ pub(crate) async fn run(
     let mut report =
         supervisor::attend(sandbox, &mut attendant, script, job.budget, replies, feed).await?;
 
-    let (mut after, is_whole) = sandbox.workdir.snapshot_within(QUICK_WALK);
+    let (mut after, is_whole) = sandbox.workdir.snapshot_within(QUICK_WALK).await;
     if !is_whole {
         // Nothing watches the user's processes during a walk, so they end before a long one.
         sandbox.kill();
-        after = sandbox.workdir.snapshot();
+        after = sandbox.workdir.snapshot().await;
     }
     let changed = after.changes_since(&before);
     let data_budget = job.return_file_data.then_some(sandbox.limits.disk_bytes);

@@ -37,7 +37,7 @@ pub(crate) struct Sandbox {
     pub(crate) limits: ContainerLimits,
     pub(crate) workdir: Workdir,
     /// A session's files as they were last reported.
-    known_files: sync::Mutex<Snapshot>,
+    pub(crate) known_files: Mutex<Snapshot>,
     pub(crate) checkpoints: Checkpoints,
     pub(crate) cancel: Notify,
     is_stopped: AtomicBool,
@@ -124,7 +124,7 @@ impl Sandbox {
             cgroup: attendant.meter.cgroup(),
             limits,
             workdir: Workdir::open(root)?,
-            known_files: sync::Mutex::default(),
+            known_files: Mutex::default(),
             cancel: Notify::new(),
             is_stopped: false.into(),
             is_paused: false.into(),
@@ -142,10 +142,6 @@ impl Sandbox {
         let Some(cgroup) = &self.cgroup else { return Ok(false) };
         let used = cgroup.memory(self.workdir.used_bytes()?)?;
         Ok(self.checkpoints.discount(used, limit) > limit)
-    }
-
-    pub(crate) fn known_files(&self) -> MutexGuard<'_, Snapshot> {
-        lock(&self.known_files)
     }
 
     /// Drops a cancel that came too late for the code it was meant for.

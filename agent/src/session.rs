@@ -57,7 +57,7 @@ pub(crate) async fn cell(
         }
     }
 
-    let changed = sandbox.workdir.advance(&mut sandbox.known_files());
+    let changed = sandbox.workdir.advance(&mut *sandbox.known_files.lock().await).await;
     if checkpoint {
         attendant.last_changes.clone_from(&changed);
     }
@@ -76,6 +76,9 @@ pub(crate) async fn undo(sandbox: &Sandbox, replies: &Replies) -> Result<Report>
             return refuse("there is no cell to undo: only the last can be, and once".into());
         }
         Point::Absent(why) => return refuse(format!("the last cell has no checkpoint: {why}")),
+        Point::Copy(copy) if !sandbox.checkpoints.lives(copy) => {
+            return refuse("the last cell has no checkpoint: its copy was killed".into());
+        }
         Point::Reached => {}
         Point::Blank | Point::Copy(_) => {
             sandbox.kill_processes();

@@ -24,6 +24,7 @@ __builtins__ = vars(builtins).copy()  # type: ignore[assignment]
 _WAKE = _signal.SIGPWR
 # Lets the answer get away first, and a thread that has just been joined finish.
 _REPRIEVE = 0.002
+_SCRATCH = (b" /sandbox/", b" /tmp/", b" /dev/shm/")
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 
 
@@ -121,13 +122,19 @@ def _check_it_is_alone() -> None:
     if len(posix.listdir("/proc/self/task")) > 1:
         raise _Unfaithful(b"threads")
     with open("/proc/self/maps", "rb") as maps:
-        if b" rw-s " in maps.read():
+        if any(map(_ties_to_the_original, maps.read().splitlines())):
             raise _Unfaithful(b"mappings")
     try:
         posix.waitid(posix.P_ALL, 0, posix.WEXITED | posix.WNOHANG | posix.WNOWAIT)
     except ChildProcessError:
         return
     raise _Unfaithful(b"children")
+
+
+def _ties_to_the_original(mapping: bytes) -> bool:
+    """Whether a line of `maps` is shared memory or a file that a cell could change."""
+    _, access, rest = mapping.split(b" ", 2)
+    return access[3:] == b"s" and (b"w" in access or any(folder in rest for folder in _SCRATCH))
 
 
 def _become_an_orphan(control: Control, files: list[_OpenFile]) -> None:

@@ -49,7 +49,7 @@ class Notebook:
         self._sources: dict[str, Any] = __import__("linecache").cache
         self._count = 0
         self._loop: Any = None
-        self._own_descriptors = {0, 1, 2, CONTROL}
+        self._loop_descriptors: set[int] = set()
         self._on_interrupt = _signal.signal(_signal.SIGINT, _ignore_interrupt)
         for name in ("__file__", "__cached__"):
             self._namespace.pop(name, None)
@@ -64,7 +64,9 @@ class Notebook:
             if not self._control.send(b"exit", *answer):
                 os._exit(int(answer[0]))
             if order[2]:
-                checkpoint.take(self._control, self._own_descriptors)
+                has_loop = self._loop is not None and not self._loop.is_closed()
+                ours = self._loop_descriptors if has_loop else ()
+                checkpoint.take(self._control, {0, 1, 2, CONTROL, *ours})
             order = self._control.receive()
 
     def _run_magic(self, line: str) -> None:
@@ -137,7 +139,7 @@ class Notebook:
             before = checkpoint.open_descriptors()
             # With epoll its state would be in the kernel, where a checkpoint could not copy it.
             self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())
-            self._own_descriptors |= checkpoint.open_descriptors() - before
+            self._loop_descriptors = checkpoint.open_descriptors() - before
         asyncio.set_event_loop(self._loop)
         task = self._loop.create_task(coroutine)
         try:

@@ -19,6 +19,14 @@ def end_flood() -> None:
         flush(_FLUSH, None)
 
 
+def _try_to_flush(stream: io.TextIOWrapper) -> None:
+    try:
+        stream.flush()
+    except (OSError, RuntimeError, ValueError):
+        # It is closed, or the signal came in the middle of a write, which is a flush itself.
+        return
+
+
 def install() -> None:
     stdout, stderr = sys.stdout, sys.stderr
     assert isinstance(stdout, io.TextIOWrapper)
@@ -29,12 +37,21 @@ def install() -> None:
     stderr.reconfigure(line_buffering=True)
 
     def set_buffering(by_line: bool) -> None:
+        # `reconfigure` begins with a flush, which fails in the middle of a write. That is where
+        # the signal nearly always comes during a flood.
+        attributes = vars(stdout)
+        own = dict(attributes)
+        attributes["flush"] = lambda: None
         try:
-            # This flushes too.
             stdout.reconfigure(line_buffering=by_line)
-        except (OSError, RuntimeError, ValueError):
-            # It is closed, or the signal came in the middle of a write, which is a flush itself.
+        except ValueError:
+            # It is detached.
             return
+        finally:
+            del attributes["flush"]
+            attributes.update(own)
+        if by_line:
+            _try_to_flush(stdout)
 
     def buffer(_number: int, _frame: object) -> None:
         # A program that has taken the other signal for itself would never be flushed.
@@ -43,10 +60,7 @@ def install() -> None:
 
     def flush(_number: int, _frame: object) -> None:
         set_buffering(by_line=True)
-        try:
-            stderr.flush()
-        except (OSError, RuntimeError, ValueError):
-            return
+        _try_to_flush(stderr)
 
     def before_fork() -> None:
         # The child would otherwise print the buffer again, and hears no signal to flush.

@@ -81,12 +81,17 @@ def _answer_until_forked(agent: _socket.socket) -> confine.Handles:
         if not handles.namespaces:
             agent.send(messages.encode(b"done", b"%d" % os.getpid()))
             return handles
-        # A process cannot change its own PID namespace, only that of its next children.
-        native.join_namespace(handles.namespaces[0])
-        pid = os.fork()
-        if pid == 0:
-            return handles
-        agent.send(messages.encode(b"done", b"%d" % pid))
+        try:
+            # A process cannot change its own PID namespace, only that of its next children.
+            native.join_namespace(handles.namespaces[0])
+            pid = os.fork()
+        except (OSError, RuntimeError) as error:
+            # The container may have other sandboxes, which would end with the template.
+            agent.send(messages.encode(b"failed", b"cannot fork: " + str(error).encode()))
+        else:
+            if pid == 0:
+                return handles
+            agent.send(messages.encode(b"done", b"%d" % pid))
         for descriptor in handles.all:
             os.close(descriptor)
 

@@ -4,6 +4,7 @@
 //! followed, and only regular files are read.
 
 pub(crate) mod transfer;
+mod walk;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -15,13 +16,12 @@ use anyhow::Result;
 use emberd_proto::codec::CHUNK;
 use emberd_proto::link::{FromAgent, LinkError, MAX_LISTED_FILES, paths};
 use emberd_proto::{Event, Limit, LimitHit, check_path};
-use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, Stat, Timespec, Timestamps};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat, Timespec, Timestamps};
 use rustix::io::Errno;
 
+use self::walk::{Found, walk};
 use crate::server::Replies;
 
-/// Deeper folders are not listed.
-const MAX_DEPTH: usize = 64;
 /// Ends a walk that a running process keeps feeding.
 const MAX_ENTRIES: usize = 1 << 18;
 
@@ -56,6 +56,14 @@ impl Stamp {
         let modified = (stat.st_mtime, stat.st_mtime_nsec);
         Self { inode: stat.st_ino, size: stat.st_size.cast_unsigned(), modified }
     }
+}
+
+/// `stat` with its time a nanosecond off, and that time. The clock that stamps files moves in ticks,
+/// so a write within the present one would otherwise not show.
+fn mark(mut stat: Stat) -> (Stat, Timestamps) {
+    stat.st_mtime_nsec ^= 1;
+    let time = Timespec { tv_sec: stat.st_mtime, tv_nsec: stat.st_mtime_nsec.cast_signed() };
+    (stat, Timestamps { last_access: time, last_modification: time })
 }
 
 fn is(stat: &Stat, kind: FileType) -> bool {
@@ -110,25 +118,34 @@ impl Workdir {
         format!("{DRAFT_PREFIX}{}", self.drafts.fetch_add(1, Relaxed))
     }
 
-    pub(crate) fn snapshot(&self) -> Snapshot {
-        self.snapshot_within(MAX_ENTRIES).0
+    pub(crate) async fn snapshot(&self) -> Snapshot {
+        self.snapshot_within(MAX_ENTRIES).await.0
     }
 
     /// A snapshot that looks at no more than `entries`, and whether that was enough.
-    pub(crate) fn snapshot_within(&self, mut entries: usize) -> (Snapshot, bool) {
+    pub(crate) async fn snapshot_within(&self, entries: usize) -> (Snapshot, bool) {
         let mut snapshot = Snapshot::default();
-        walk(self.folder.as_fd(), b"", 0, &mut entries, &mut snapshot);
-        (snapshot, entries > 0)
+        let note = |found: Found| _ = snapshot.0.insert(found.path, Stamp::of(&found.stat));
+        let is_whole = walk(self.folder.as_fd(), entries, note).await;
+        (snapshot, is_whole)
     }
 
     /// Brings `known` up to date, and returns what had changed.
-    pub(crate) fn advance(&self, known: &mut Snapshot) -> Listing {
-        let before = std::mem::replace(known, self.snapshot());
-        let changed = known.changes_since(&before);
-        for (path, _) in &changed {
-            // A file that cannot be opened keeps its plain stamp.
-            let _ = self.open_file(path, OFlags::RDONLY).and_then(|file| known.record(path, &file));
-        }
+    pub(crate) async fn advance(&self, known: &mut Snapshot) -> Listing {
+        let (before, mut changed) = (std::mem::take(known), Listing::new());
+        let note = |Found { folder, name, path, mut stat }: Found| {
+            if before.0.get(&path) != Some(&Stamp::of(&stat)) {
+                let (marked, times) = mark(stat);
+                // A file that cannot be marked keeps its plain stamp.
+                if fs::utimensat(folder, name, &times, AtFlags::SYMLINK_NOFOLLOW).is_ok() {
+                    stat = marked;
+                }
+                changed.push((path.clone(), stat.st_size.cast_unsigned()));
+            }
+            known.0.insert(path, Stamp::of(&stat));
+        };
+        walk(self.folder.as_fd(), MAX_ENTRIES, note).await;
+        changed.sort_unstable();
         changed
     }
 
@@ -146,6 +163,8 @@ impl Workdir {
             let file = left.and_then(|_| self.open_file(&path, OFlags::RDONLY).ok());
             let has_data = file.is_some();
             replies.send(FromAgent::Event(Event::File { path, size, has_data })).await?;
+            // Opening a deep file is slow, and sending need never wait.
+            tokio::task::coop::consume_budget().await;
             if let Some(file) = file {
                 data_budget = left;
                 send_contents(file, size, replies).await?;
@@ -166,12 +185,8 @@ impl Snapshot {
 
     /// Records a file that has just been written, so that only later changes show.
     pub(crate) fn record(&mut self, path: &[u8], file: &File) -> io::Result<()> {
-        // The clock that stamps files moves in ticks, so a write within this one would not show.
-        let mut stat = fs::fstat(file)?;
-        stat.st_mtime_nsec ^= 1;
-        let last_modification =
-            Timespec { tv_sec: stat.st_mtime, tv_nsec: stat.st_mtime_nsec.cast_signed() };
-        fs::futimens(file, &Timestamps { last_access: last_modification, last_modification })?;
+        let (stat, times) = mark(fs::fstat(file)?);
+        fs::futimens(file, &times)?;
         let path = check_path(path).map_err(io::Error::other)?.join(&b'/');
         self.0.insert(path, Stamp::of(&stat));
         Ok(())
@@ -188,36 +203,4 @@ async fn send_contents(file: File, size: u64, replies: &Replies) -> Result<(), L
         replies.send(FromAgent::Event(Event::FileData(chunk))).await?;
     }
     Ok(())
-}
-
-/// Adds the files below `folder`. What cannot be read, or vanishes meanwhile, is left out.
-fn walk(
-    folder: BorrowedFd,
-    prefix: &[u8],
-    depth: usize,
-    budget: &mut usize,
-    snapshot: &mut Snapshot,
-) {
-    for entry in Dir::read_from(folder).into_iter().flatten().map_while(Result::ok) {
-        let Some(left) = budget.checked_sub(1) else { return };
-        *budget = left;
-        let name = entry.file_name();
-        if matches!(name.to_bytes(), b"." | b".." | b"__pycache__")
-            || name.to_bytes().starts_with(DRAFT_PREFIX.as_bytes())
-        {
-            continue;
-        }
-        let path = [prefix, name.to_bytes()].concat();
-        let Ok(stat) = fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
-        if check_path(&path).is_err() {
-            continue;
-        }
-        if is(&stat, FileType::RegularFile) {
-            snapshot.0.insert(path, Stamp::of(&stat));
-        } else if depth < MAX_DEPTH
-            && let Ok(below) = fs::openat(folder, name, FOLDER, Mode::empty())
-        {
-            walk(below.as_fd(), &[&path[..], b"/"].concat(), depth + 1, budget, snapshot);
-        }
-    }
 }

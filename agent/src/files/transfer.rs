@@ -30,7 +30,7 @@ pub(crate) async fn perform(
         }
         FileOperation::Read { path } => read(sandbox, path, replies).await?,
         FileOperation::List { folder } => {
-            let mut files = sandbox.workdir.snapshot().changes_since(&Snapshot::default());
+            let mut files = sandbox.workdir.snapshot().await.changes_since(&Snapshot::default());
             if let Some(folder) = folder {
                 let name = String::from_utf8_lossy(&folder);
                 let below = [&folder[..], b"/*"].concat();
@@ -94,7 +94,7 @@ async fn write(sandbox: &Sandbox, path: &[u8], memory_bytes: u64, mut input: Inp
         if !input.is_committed {
             return Err(Failure::invalid(format!("the upload of {shown:?} was cut short")).into());
         }
-        sandbox.known_files().record(path, &file)?;
+        sandbox.known_files.lock().await.record(path, &file)?;
         Ok(fs::renameat(&folder, &draft, &folder, name).map_err(|error| refuse(error.into()))?)
     };
     let written: Result<()> = written.await;

@@ -12,7 +12,7 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::machine::{Action, Event, Id, Machine, Order, Ticket, Time};
+use super::machine::{Action, Condition, Event, Id, Machine, Order, Ticket, Time};
 use super::meters::Meters;
 use super::{Lifecycle, Owner, Shape, keeper};
 
@@ -82,6 +82,15 @@ impl<L: Lifecycle> Driver<L> {
 
     pub(super) fn handle(self: &Arc<Self>, event: Event) {
         self.step(&mut self.state.lock(), event);
+    }
+
+    /// Ends a lease. The machine learns of it in the same step, or it could miscount the spares.
+    pub(super) fn take_back(self: &Arc<Self>, id: Id, sandbox: &L::Sandbox, condition: Condition) {
+        let mut state = self.state.lock();
+        let is_current = self.lifecycle.take_back(sandbox, condition != Condition::Untouched);
+        let is_outdated = condition == Condition::Used && !is_current;
+        let condition = if is_outdated { Condition::Suspect } else { condition };
+        self.step(&mut state, Event::Returned(id, condition));
     }
 
     /// Asks for a container. If one is free, the answer is there when this returns.

@@ -42,18 +42,15 @@ pub(super) async fn keep<L: Lifecycle>(
     orders: UnboundedReceiver<Order>,
 ) {
     let profile = &driver.profile;
-    let ended = tokio::select! {
+    let reason = tokio::select! {
         biased;
         _ = contained(async { driver.lifecycle.died(&container).await }) => {
-            Err(Failure::internal("it died"))
+            warn!(profile, container = id, error = "it died", "lost a container");
+            driver.handle(Event::Lost(id));
+            Reason::Lost
         }
-        ended = obey(&driver, id, &container, orders) => ended,
+        reason = obey(&driver, id, &container, orders) => reason,
     };
-    let reason = ended.unwrap_or_else(|failure| {
-        warn!(profile, container = id, error = failure.message, "lost a container");
-        driver.handle(Event::Lost(id));
-        Reason::Lost
-    });
     match bounded("destroy", async { driver.lifecycle.destroy(&container).await }).await {
         Ok(()) => debug!(profile, container = id, reason = reason.name(), "destroyed a container"),
         Err(failure) => {
@@ -64,13 +61,13 @@ pub(super) async fn keep<L: Lifecycle>(
     driver.handle(Event::Destroyed(id));
 }
 
-/// Carries out orders until one fails or says to destroy.
+/// Carries out orders until one says to destroy.
 async fn obey<L: Lifecycle>(
     driver: &Arc<Driver<L>>,
     id: Id,
     container: &L::Container,
     mut orders: UnboundedReceiver<Order>,
-) -> Result<Reason, Failure> {
+) -> Reason {
     let Driver { lifecycle, meters, .. } = &**driver;
     loop {
         let order = orders.recv().await.unwrap_or(Order::Destroy(Reason::Shutdown));
@@ -79,13 +76,19 @@ async fn obey<L: Lifecycle>(
             Order::Pause => ("pause", lifecycle.pause(container), &meters.pause_time),
             Order::Thaw => ("thaw", lifecycle.thaw(container), &meters.thaw_time),
             Order::Recycle => ("recycle", lifecycle.recycle(container), &meters.recycle_time),
-            Order::Destroy(reason) => return Ok(reason),
+            Order::Destroy(reason) => return reason,
         };
-        bounded(name, call)
-            .await?
-            .map_err(|failure| Failure::internal(format!("cannot {name} it: {failure}")))?;
-        time.record(began.elapsed());
-        driver.handle(Event::Done(id));
+        match bounded(name, call).await.flatten() {
+            Ok(()) => {
+                time.record(began.elapsed());
+                driver.handle(Event::Done(id));
+            }
+            Err(failure) => {
+                let error = format!("cannot {name} it: {failure}");
+                warn!(profile = driver.profile, container = id, error, "lost a container");
+                driver.handle(Event::Failed(id));
+            }
+        }
     }
 }
 

@@ -23,7 +23,12 @@ pub struct Lease<L: Lifecycle> {
 impl<L: Lifecycle> Lease<L> {
     /// Hands the sandbox back after a clean end, for its container to be recycled where the pool allows.
     pub fn release(mut self) {
-        self.condition = Condition::Used;
+        self.set_sound(true);
+    }
+
+    /// Says whether dropping the lease now would be a clean end.
+    pub fn set_sound(&mut self, is_sound: bool) {
+        self.condition = if is_sound { Condition::Used } else { Condition::Suspect };
     }
 }
 
@@ -37,9 +42,7 @@ impl<L: Lifecycle> Deref for Lease<L> {
 
 impl<L: Lifecycle> Drop for Lease<L> {
     fn drop(&mut self) {
-        let is_current = self.driver.lifecycle.take_back(&self.sandbox, true);
-        let condition = if is_current { self.condition } else { Condition::Suspect };
-        self.driver.handle(Event::Returned(self.id, condition));
+        self.driver.take_back(self.id, &self.sandbox, self.condition);
     }
 }
 
@@ -71,8 +74,7 @@ impl<L: Lifecycle> Drop for Place<'_, L> {
             unread = self.answer.try_recv();
         }
         if let Ok(Ok((id, sandbox))) = unread {
-            self.driver.lifecycle.take_back(&sandbox, false);
-            self.driver.handle(Event::Returned(id, Condition::Untouched));
+            self.driver.take_back(id, &sandbox, Condition::Untouched);
         }
     }
 }

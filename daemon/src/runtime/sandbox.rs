@@ -76,7 +76,8 @@ impl Sandbox {
     /// Ends the user's code without the agent's help, and no neighbour's.
     pub async fn destroy(&self) {
         match &self.berths {
-            Some(berths) => berths.of(self.id).kill_members(),
+            // What cannot be removed now is tried again when it is given back.
+            Some(berths) => _ = berths.of(self.id).remove().await,
             None => self.container.destroy().await,
         }
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use emberd_proto::{Event, Failure, FailureKind};
 use futures_util::future::join_all;
+use nix::sys::resource::{Resource, getrlimit};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
@@ -35,8 +36,7 @@ impl Pools {
     ) -> Result<Self, Failure> {
         let profile = job::profile(settings, None)?;
         let environments = Environments::open(&settings.packages)?;
-        let capacity =
-            if settings.reuse == Some(Reuse::Share) { settings.pool.capacity } else { 1 };
+        let capacity = if settings.reuse == Some(Reuse::Share) { capacity(settings) } else { 1 };
         let probed = probe(&runtime, &environments, profile, settings.reuse, capacity).await;
         let (recycles, first) = match probed {
             Ok(probed) => probed,
@@ -156,6 +156,14 @@ impl Pools {
         join_all(pools.values().map(|pool| pool.shutdown())).await;
         sweep(&*self.runtime).await;
     }
+}
+
+/// `pool.capacity`, or as many sandboxes as an agent could have the descriptors for.
+fn capacity(settings: &Settings) -> u32 {
+    const DESCRIPTORS_EACH: u64 = 32;
+    let most = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(_, hard)| hard);
+    let fitting = u32::try_from(most / DESCRIPTORS_EACH).unwrap_or(u32::MAX);
+    settings.pool.capacity.min(fitting.max(2))
 }
 
 async fn sweep(runtime: &dyn Runtime) {

@@ -19,7 +19,7 @@ use crate::config::Limits;
 use crate::runtime::Sandbox;
 
 /// How long past its time limit an agent may take to say so, before the daemon stops believing it.
-const GRACE: Duration = Duration::from_secs(5);
+const GRACE: Duration = Duration::from_secs(8);
 /// How long a client may pause while it sends files, and an agent take to return them.
 pub(super) const TRANSFER_TIME: Duration = Duration::from_mins(1);
 /// How long a client may keep one operation's output waiting, in all.

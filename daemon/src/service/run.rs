@@ -66,7 +66,9 @@ impl Service {
             let environment =
                 self.pools.extend(&caller.owner, profile, base, added, events).await?;
             let seat = self.seats.for_run(&profile.name).await?;
-            let container = pool.acquire(caller.owner.clone()).await?;
+            let mut container = pool.acquire(caller.owner.clone()).await?;
+            // Until code runs, a cancel need not cost the container.
+            container.set_sound(true);
             container.attach(environment.as_ref()).await?;
             Ok::<_, Failure>((container, seat))
         };
@@ -75,12 +77,13 @@ impl Service {
             place.await_core(&profile.name).await;
             Ok::<_, Failure>(sandbox)
         };
-        let (container, _seat) = tokio::select! {
+        let (mut container, _seat) = tokio::select! {
             biased;
             () = exchange.cancel.cancelled() => return Ok(Outcome::new(Status::Cancelled)),
             admitted = admitted => admitted?,
             () = self.activity.evicted.cancelled() => return Err(activity::stopping()),
         };
+        container.set_sound(false);
         container.allow(Room::of(job.budget.memory_bytes)).await?;
         let queue = queued.elapsed();
 

@@ -237,7 +237,10 @@ impl Shared {
                 if known || id % 2 == self.side as u64 {
                     return broken("opened a channel with a wrong id");
                 }
-                let theirs = table.outboxes.keys().filter(|&other| other % 2 == id % 2);
+                // One that it has closed counts no longer, though its task has yet to notice.
+                let theirs = table.outboxes.iter().filter(|&(other, outbox)| {
+                    other % 2 == id % 2 && outbox.credit.load(Relaxed) != Outbox::STOPPED
+                });
                 if self.side == Side::Daemon
                     && (theirs.count() >= MAX_AGENT_CHANNELS
                         || self.unsent.load(Relaxed) > MAX_UNSENT)

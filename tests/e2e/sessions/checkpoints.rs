@@ -87,6 +87,10 @@ fn undo_goes_back_one_cell_however_it_ended(rig: &Rig) {
         assert_eq!(session.undo().unwrap_err().kind, FailureKind::Conflict);
         assert_eq!(session.eval("x"), "[1]");
     }
+    session.eval("x.append(2)");
+    session.try_run("%pip install ???", None).unwrap_err();
+    rolled_back(&session.undo().unwrap(), Status::Ok);
+    assert_eq!(session.eval("x"), "[1, 2]");
 }
 
 fn a_checkpoint_takes_none_of_the_users_memory_or_processes(rig: &Rig) {
@@ -188,7 +192,8 @@ fn the_copy_is_out_of_the_users_way(rig: &Rig) {
         os.remove('big'); open('other', 'wb').write(bytes(3 << 20)); heard";
     assert_eq!(session.eval(frees), "[]");
     assert_eq!(session.run("os.wait()").outcome.error.as_ref().unwrap().name, "ChildProcessError");
-    session.eval("reader, writer = os.pipe()");
+    session.eval("import asyncio; await asyncio.sleep(0)");
+    session.eval("asyncio.get_event_loop().close(); reader, writer = os.pipe()");
     assert_eq!(session.eval("os.close(writer); os.read(reader, 1)"), "b''");
 }
 
@@ -202,6 +207,10 @@ fn where_no_copy_could_be_faithful_a_crash_says_lost(rig: &Rig) {
         ("import subprocess; child = subprocess.Popen(['sleep', '60'])", "child process"),
         ("import socket; listener = socket.socket()", "socket"),
         ("import mmap; shared = mmap.mmap(-1, 4096)", "shared memory"),
+        (
+            "import mmap; f = open('m', 'w+b', 0); f.write(b'x'); v = mmap.mmap(3, 1, prot=1)",
+            "shared memory",
+        ),
     ] {
         session.eval(obstacle);
         session.eval("x = 1");
@@ -211,6 +220,9 @@ fn where_no_copy_could_be_faithful_a_crash_says_lost(rig: &Rig) {
         assert!(cell.outcome.error.as_ref().unwrap().message.contains(named), "{}", *cell);
         assert_eq!(session.eval("'x' in dir()"), "False");
     }
-    session.eval("x = 1");
-    assert_eq!(session.run("import os; os.kill(-1, 9); os.abort()").state, State::Lost);
+    session.eval("import os, time; x = 1");
+    session.eval("os.kill(-1, 9); time.sleep(0.2)");
+    assert!(session.undo().unwrap_err().message.contains("was killed"));
+    assert_eq!(session.eval("x"), "1");
+    assert_eq!(session.run("os.kill(-1, 9); os.abort()").state, State::Lost);
 }

@@ -163,7 +163,11 @@ impl Machine {
                 };
                 self.settle(id);
             }
-            Event::Lost(id) => self.lose(id),
+            Event::Failed(id) if self.slots[&id].leases > 0 => {
+                self.slot(id).doom = Some(Reason::Lost);
+                self.record(Event::Done(id));
+            }
+            Event::Failed(id) | Event::Lost(id) => self.lose(id),
             Event::Destroyed(id) => drop(self.slots.remove(&id)),
             Event::Tick => {}
             Event::Close => self.closed = true,

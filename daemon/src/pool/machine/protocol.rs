@@ -20,7 +20,9 @@ pub(crate) enum Event {
     StartFailed(Id, Failure),
     /// An order to pause, thaw or recycle was carried out.
     Done(Id),
-    /// The container died, or an order failed.
+    /// Such an order failed. Sandboxes that are lent out may still be working.
+    Failed(Id),
+    /// The container died.
     Lost(Id),
     Destroyed(Id),
     /// Only time has passed.

@@ -20,6 +20,7 @@ enum Step {
     Cancel(Index),
     GiveBack(Index, Condition),
     Kill(Index),
+    FailOrder(Index),
     StartsFail(bool),
     Pass(Duration),
 }
@@ -52,6 +53,7 @@ fn histories() -> impl Strategy<Value = Vec<Step>> {
         1 => any::<Index>().prop_map(Step::Cancel),
         5 => (any::<Index>(), condition).prop_map(|(which, how)| Step::GiveBack(which, how)),
         1 => any::<Index>().prop_map(Step::Kill),
+        1 => any::<Index>().prop_map(Step::FailOrder),
         1 => prop::bool::weighted(0.3).prop_map(Step::StartsFail),
         7 => span(&[1, 3, 14, 100, 400, 1500]).prop_map(Step::Pass),
     ];
@@ -73,6 +75,9 @@ fn replay(shape: Shape, history: Vec<Step>) -> World {
                 _ = pick(world.leases.keys(), which).map(|it| world.give_back(it, how));
             }
             Step::Kill(which) => _ = pick(world.containers.keys(), which).map(|it| world.kill(it)),
+            Step::FailOrder(which) => {
+                _ = pick(world.containers.keys(), which).map(|it| world.fail_order(it));
+            }
             Step::StartsFail(fail) => world.starts_fail = fail,
             Step::Pass(span) => world.pass(span),
         }

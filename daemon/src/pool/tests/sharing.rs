@@ -43,3 +43,15 @@ fn a_suspect_container_takes_nobody_new_and_goes_with_its_last_lease() {
     world.pass(secs(1));
     assert!(!world.containers.contains_key(&1));
 }
+
+#[test]
+fn failing_to_make_a_spare_harms_no_neighbour() {
+    let mut world = shared(1, 5);
+    let neighbour = world.request("a");
+    world.fail_order(1);
+    assert_eq!(world.run("a", secs(1)).0, 2);
+    assert!(world.containers.contains_key(&1));
+    world.release(neighbour);
+    world.pass(secs(1));
+    assert!(!world.containers.contains_key(&1));
+}

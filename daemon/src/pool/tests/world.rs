@@ -104,6 +104,14 @@ impl World {
         }
     }
 
+    /// Makes the order that a container is carrying out fail.
+    pub(super) fn fail_order(&mut self, id: Id) {
+        if let Some((_, report @ Event::Done(_))) = self.reports.get_mut(&id) {
+            *report = Event::Failed(id);
+            self.containers.get_mut(&id).unwrap().suspect = true;
+        }
+    }
+
     /// One whole request. Returns its container, and how long it waited.
     pub(super) fn run(&mut self, name: &str, length: Duration) -> (Id, Duration) {
         let (ticket, began) = (self.request(name), self.now);

@@ -3,6 +3,7 @@
 mod claim;
 
 use std::collections::BTreeSet;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
@@ -85,6 +86,8 @@ impl Cgroup {
         let child = self.below(name);
         for folder in child.folders() {
             fs::create_dir_all(folder)
+                // The agent reads it, whatever the daemon's umask.
+                .and_then(|()| fs::set_permissions(folder, PermissionsExt::from_mode(0o755)))
                 .with_context(|| format!("cannot make the cgroup {}", folder.display()))?;
         }
         Ok(child)
@@ -186,6 +189,8 @@ impl Cgroup {
     }
 
     pub(super) fn kill_members(&self) {
+        // Or they could fork faster than they are listed.
+        let _ = write(&self.file("pids.max", "pids.max"), &0);
         let members =
             fs::read_to_string(self.folders()[0].join("cgroup.procs")).unwrap_or_default();
         // A member of another PID namespace is listed as 0, which `kill` takes for our own group.

@@ -76,6 +76,10 @@ impl Service {
         let turn = exchange.cancel.run_until_cancelled(session.turn.lock()).await;
         let _turn = turn.ok_or_else(super::cancelled)?;
         let visit = self.visit(session, &mut exchange).await?;
+        if std::mem::take(&mut session.facts.lock().skipped_last_cell) {
+            let unchanged = Report { state: State::RolledBack, ..Outcome::new(Status::Ok).into() };
+            return Ok(conclude(session, unchanged));
+        }
         Ok(conclude(session, self.operate(&visit, ToAgent::Undo, exchange).await?))
     }
 
@@ -120,6 +124,7 @@ impl Service {
         let (session, tenancy) = (visit.session(), &visit.tenancy);
         let exchange = Exchange { cancel: exchange.cancel.child_token(), ..exchange };
         let _running = Running::new(session, exchange.cancel.clone());
+        session.facts.lock().skipped_last_cell = true;
         let mut code = cell.code;
         let installs = magics::split_installs(&code);
         let python = installs.as_ref().map_or(&code, |(_, rest)| rest);
@@ -155,6 +160,7 @@ impl Service {
         }
         let report = answer?;
         let mut facts = session.facts.lock();
+        facts.skipped_last_cell = false;
         facts.info.execution_count += 1;
         facts.info.cpu = facts.info.cpu.saturating_add(report.outcome.usage.cpu);
         facts.is_spoiled |=

@@ -81,7 +81,10 @@ impl Service {
         }
         let write = FileOperation::Write { path, memory_bytes: visit.tenancy.memory_bytes };
         let (sender, mut receiver) = container.begin(ToAgent::Files(container.id(), write)).await?;
-        let uploaded = upload(sender, size, exchange).await;
+        let uploaded = tokio::select! {
+            uploaded = upload(sender, size, exchange) => uploaded,
+            () = session.ended() => return Err(session.ended_failure()),
+        };
         match (timeout(TRANSFER_TIME, receiver.recv()).await, uploaded) {
             (Ok(Ok(FromAgent::Finished(_))), Ok(size)) => Ok(SessionReply::Written { size }),
             (_, Err(failure)) | (Ok(Ok(FromAgent::Failed(failure))), _) => Err(failure),

@@ -54,6 +54,8 @@ pub(super) struct Facts {
     pub(super) running: Option<CancellationToken>,
     /// Whether the container must not be recycled.
     pub(super) is_spoiled: bool,
+    /// Whether the last cell was rejected or cancelled before the sandbox saw it.
+    pub(super) skipped_last_cell: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -114,6 +116,7 @@ impl Session {
             visitors: 0,
             running: None,
             is_spoiled: false,
+            skipped_last_cell: false,
         };
         Arc::new(Self {
             id,
