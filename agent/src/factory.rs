@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use emberd_proto::link::{CHECKPOINT_PROCESSES, SandboxId, Setup};
+use emberd_proto::link::{CHECKPOINT_PROCESSES, Setup, Spare};
 use emberd_proto::units::MIB;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{self, Pid, Resource, Rlimit};
@@ -56,18 +56,18 @@ impl Factory {
     }
 
     /// A spare: a sandbox that is confined, checked, and waiting for code.
-    pub(crate) async fn make(&self, id: SandboxId) -> Result<Sandbox> {
+    pub(crate) async fn make(&self, spare: Spare) -> Result<Sandbox> {
         let init = match &self.builder {
             Some(builder) => Some(builder.build().await?),
             None => None,
         };
         let root = root_of(init.as_ref())?;
         let (runner, attendant) =
-            self.start_runner(id, &self.template, init.as_ref(), &root).await?;
+            self.start_runner(spare, &self.template, init.as_ref(), &root).await?;
         let is_clean = attendant.meter.spare_bytes < LARGEST_SPARE + self.baseline_bytes;
         ensure!(is_clean, "an earlier sandbox left memory behind");
         let relay = self.relay(init.as_ref())?;
-        Sandbox::new(id, init, root.as_fd(), runner, attendant, relay, self.setup.limits)
+        Sandbox::new(spare.id, init, root.as_fd(), runner, attendant, relay, self.setup.limits)
     }
 
     /// Gives a session whose interpreter has died a new one, beside the same files.
@@ -84,8 +84,14 @@ impl Factory {
             Arc::new(Template::new(Loaded::start(&setup, None)?)?)
         };
         let init = sandbox.init.as_ref();
-        let (runner, attendant) =
-            self.start_runner(sandbox.id, &template, init, &root_of(init)?).await?;
+        let (runner, attendant) = self
+            .start_runner(
+                Spare { id: sandbox.id, is_warm: false },
+                &template,
+                init,
+                &root_of(init)?,
+            )
+            .await?;
         sandbox.replace_runner(runner);
         Ok(attendant)
     }
@@ -99,7 +105,7 @@ impl Factory {
 
     async fn start_runner(
         &self,
-        sandbox: SandboxId,
+        Spare { id, is_warm }: Spare,
         template: &Arc<Template>,
         init: Option<&Init>,
         root: &OwnedFd,
@@ -114,11 +120,11 @@ impl Factory {
         let theirs = [their_stdin, their_stdout, their_stderr, their_control.into()];
         let streams = theirs.each_ref().map(AsFd::as_fd);
         let rules = ruleset.as_ref().map(AsFd::as_fd);
-        let pid = template.start_runner(streams, rules, namespaces).await?;
+        let pid = template.start_runner(streams, rules, namespaces, is_warm).await?;
         drop(theirs);
         let runner = Runner::watch(pid, template.clone().wait(pid));
         self.restrict(pid).context("cannot set a sandbox's resource limits")?;
-        let cgroup = self.quarters.admit(sandbox, pid).await?;
+        let cgroup = self.quarters.admit(id, pid).await?;
 
         let mut control = Control::new(control)?;
         control.next().await?.context("a runner died as it started")?.expect(b"ready")?;

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use emberd_proto::link::{Setup, paths};
+use rustix::fs::{Mode, OFlags, open};
 use rustix::mount::MountFlags;
 use rustix::process::{self, Pid, PidfdFlags, Signal};
 use rustix::thread::{CapabilitySet, UnshareFlags};
@@ -83,7 +84,7 @@ fn build(plan: &Plan) -> Result<()> {
 /// Hands the agent this process, its root, its namespaces and any listener for the proxy.
 fn announce(agent: BorrowedFd, plan: &Plan) -> Result<()> {
     let mut handles = vec![process::pidfd_open(Pid::INIT, PidfdFlags::empty())?];
-    handles.push(File::open("/")?.into());
+    handles.push(open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?);
     for name in NAMESPACE_NAMES {
         handles.push(File::open(format!("/proc/self/ns/{name}"))?.into());
     }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, bail};
 use emberd_proto::Failure;
-use emberd_proto::link::{self, FromAgent, Link, SandboxId, Setup, Side, ToAgent};
+use emberd_proto::link::{self, FromAgent, Link, SandboxId, Setup, Side, Spare, ToAgent};
 
 use crate::container::Container;
 use crate::factory::Factory;
@@ -99,14 +99,14 @@ impl Server {
         Ok(Some(FromAgent::Finished(report)))
     }
 
-    async fn prepare(&self, used: Vec<SandboxId>, spare: Option<SandboxId>) -> Result<()> {
+    async fn prepare(&self, used: Vec<SandboxId>, spare: Option<Spare>) -> Result<()> {
         for id in used {
             let sandbox = self.sandboxes().remove(&id).context("there is no such sandbox")?;
             sandbox.destroy().await?;
         }
-        if let Some(id) = spare {
-            let sandbox = self.factory.make(id).await?;
-            self.sandboxes().insert(id, Arc::new(sandbox));
+        if let Some(spare) = spare {
+            let sandbox = self.factory.make(spare).await?;
+            self.sandboxes().insert(spare.id, Arc::new(sandbox));
         }
         // Among neighbours' processes none can be called a stray. There the daemon removes each used
         // sandbox's cgroup, which the kernel allows only when it is empty.

@@ -42,12 +42,10 @@ impl Loaded {
             .spawn()
             .with_context(|| format!("cannot start {} in the container", setup.python))?;
         let preload = setup.preload.join(" ");
-        // A warm spare takes megabytes more, which thousands of sessions cannot afford.
-        let warmth: &[u8] = if setup.is_shared { b"" } else { b"warm" };
         // A Python that is already dead is reported below, with what it printed.
         let _ = message::send(
             socket.as_fd(),
-            &[b"load", &setup.syscall_filter, preload.as_bytes(), warmth],
+            &[b"load", &setup.syscall_filter, preload.as_bytes()],
             &[],
         );
         let answer = await_answer(&socket, output, link)?;
@@ -105,12 +103,14 @@ impl Template {
         streams: [BorrowedFd<'_>; 4],
         ruleset: Option<BorrowedFd<'_>>,
         namespaces: &[OwnedFd],
+        is_warm: bool,
     ) -> Result<Pid> {
         let mut descriptors = streams.to_vec();
         descriptors.extend(ruleset);
         descriptors.extend(namespaces.iter().map(AsFd::as_fd));
         let has_ruleset: &[u8] = if ruleset.is_some() { b"landlock" } else { b"" };
-        let pid = self.ask(&[b"start", has_ruleset], &descriptors).await?;
+        let warmth: &[u8] = if is_warm { b"warm" } else { b"" };
+        let pid = self.ask(&[b"start", has_ruleset, warmth], &descriptors).await?;
         Pid::from_raw(pid).context("the template named no runner")
     }
 

@@ -20,6 +20,7 @@ in_every_mode!(
     cpu_use_stays_within_the_quota,
     a_full_folder_is_enospc_for_that_sandbox_alone,
     a_flood_keeps_its_head_and_tail,
+    a_flood_of_lines_is_buffered_only_while_it_lasts,
 );
 on_each_runtime!(a_stalled_reader_holds_up_the_program_and_loses_nothing);
 
@@ -158,6 +159,16 @@ input()
     let ran = full.finish();
     assert_eq!(ran.ended(Status::Ok).hit(Limit::Disk), Some(4 * MIB));
     assert_eq!(ran.hit(Limit::Files), Some(1024));
+}
+
+fn a_flood_of_lines_is_buffered_only_while_it_lasts(rig: &Rig) {
+    let code = "import sys, time\nfor _ in range(2_000_000):\n    print()\n    \
+        if not sys.stdout.line_buffering: break\nelse: sys.exit('never buffered')\n\
+        print('last'); input()";
+    let mut run = rig.start(code);
+    while run.read_line() != "last" {}
+    run.write_line("");
+    run.finish().ok();
 }
 
 fn a_flood_keeps_its_head_and_tail(rig: &Rig) {

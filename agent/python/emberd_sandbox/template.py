@@ -21,7 +21,7 @@ def serve(interpreter: Interpreter) -> None:
     """Serves the agent. Returns only in a runner, once it is confined."""
     agent = _socket.socket(fileno=os.dup(0))
     _redirect_to_null(0)
-    _, program, preload, warms_spares = messages.decode(agent.recv(_MAX_PACKET))
+    _, program, preload = messages.decode(agent.recv(_MAX_PACKET))
     syscall_filter = native.SeccompProgram(len(program) // 8, program)
     try:
         _load(interpreter, preload.decode().split())
@@ -34,12 +34,12 @@ def serve(interpreter: Interpreter) -> None:
     gc.freeze()
     agent.send(messages.encode(b"ready", sys.version.split()[0].encode()))
 
-    handles = _answer_until_forked(agent)
+    handles, is_to_be_warm = _answer_until_forked(agent)
     agent.detach()
     try:
         confine.confine(handles, syscall_filter)
         randomness.reseed()
-        if warms_spares:
+        if is_to_be_warm:
             runner.rehearse(interpreter)
         confine.keep_only_stdio(handles, inherited)
     except Exception as error:
@@ -67,20 +67,20 @@ def _load(interpreter: Interpreter, preload: list[str]) -> None:
         runner.rehearse(interpreter)
 
 
-def _answer_until_forked(agent: _socket.socket) -> confine.Handles:
+def _answer_until_forked(agent: _socket.socket) -> tuple[confine.Handles, bool]:
     space = _socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS)
     while True:
         packet, ancillary, _, _ = agent.recvmsg(256, space)
         if not packet:
             os._exit(0)
-        order, argument = messages.decode(packet)
+        order, argument, *warm = messages.decode(packet)
         if order == b"reap":
             agent.send(messages.encode(b"done", b"%d" % os.waitpid(int(argument), 0)[1]))
             continue
         handles = confine.Handles(memoryview(ancillary[0][2]).cast("i").tolist(), bool(argument))
         if not handles.namespaces:
             agent.send(messages.encode(b"done", b"%d" % os.getpid()))
-            return handles
+            return handles, any(warm)
         try:
             # A process cannot change its own PID namespace, only that of its next children.
             native.join_namespace(handles.namespaces[0])
@@ -90,7 +90,7 @@ def _answer_until_forked(agent: _socket.socket) -> confine.Handles:
             agent.send(messages.encode(b"failed", b"cannot fork: " + str(error).encode()))
         else:
             if pid == 0:
-                return handles
+                return handles, any(warm)
             agent.send(messages.encode(b"done", b"%d" % pid))
         for descriptor in handles.all:
             os.close(descriptor)

@@ -118,6 +118,10 @@ impl<L: Lifecycle> Driver<L> {
         self.runtime.spawn(keeper::keep(Arc::clone(self), id, container, inbox));
     }
 
+    pub(super) fn has_waiters(&self) -> bool {
+        !self.state.lock().waiters.is_empty()
+    }
+
     pub(super) fn status(&self) -> PoolStatus {
         PoolStatus { profile: self.profile.clone(), ..self.state.lock().machine.status() }
     }

@@ -75,7 +75,11 @@ async fn obey<L: Lifecycle>(
         let (name, call, time) = match order {
             Order::Pause => ("pause", lifecycle.pause(container), &meters.pause_time),
             Order::Thaw => ("thaw", lifecycle.thaw(container), &meters.thaw_time),
-            Order::Recycle => ("recycle", lifecycle.recycle(container), &meters.recycle_time),
+            Order::Recycle => (
+                "recycle",
+                lifecycle.recycle(container, driver.has_waiters()),
+                &meters.recycle_time,
+            ),
             Order::Destroy(reason) => return reason,
         };
         match bounded(name, call).await.flatten() {

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use emberd_proto::codec::{self, FrameReader};
-use emberd_proto::link::{self, FromAgent, Greeting, Link, SandboxId, SetupReply, Side, ToAgent};
+use emberd_proto::link::{
+    self, FromAgent, Greeting, Link, SandboxId, SetupReply, Side, Spare, ToAgent,
+};
 use emberd_proto::units::MIB;
 use emberd_proto::{Failure, FailureKind};
 use parking_lot::Mutex;
@@ -97,7 +99,7 @@ impl Container {
             bounds: Bounds { memory_bytes: wall_memory, processes }.into(),
             stock: Mutex::default(),
         };
-        if let Err(failure) = container.recycle().await {
+        if let Err(failure) = container.recycle(false).await {
             container.destroy().await;
             return Err(with_nesting_hint(Failure::unavailable(failure), runtime, setup.nested));
         }
@@ -134,14 +136,18 @@ impl Container {
     }
 
     /// Destroys the used sandboxes, checks that nothing is left of them, and sees to a spare.
-    pub async fn recycle(&self) -> Result<(), Failure> {
+    /// One that a request already waits for is not warmed, nor are those of a shared container.
+    pub async fn recycle(&self, is_awaited: bool) -> Result<(), Failure> {
         let (used, spare) = {
             let mut stock = self.stock.lock();
             stock.made += 1;
             (std::mem::take(&mut stock.used), stock.spares.is_empty().then_some(stock.made))
         };
-        let prepare =
-            self.order(ToAgent::Prepare { used: used.clone(), spare }, FromAgent::Prepared);
+        let is_warm = !is_awaited && self.berths.is_none();
+        let prepare = self.order(
+            ToAgent::Prepare { used: used.clone(), spare: spare.map(|id| Spare { id, is_warm }) },
+            FromAgent::Prepared,
+        );
         if let Some(berths) = &self.berths {
             berths.exchange(&used, spare, prepare).await?;
         } else {

@@ -142,8 +142,8 @@ impl Lifecycle for Supply {
         sandbox.shelf.base().map(|base| base.id()) == self.base().as_ref().map(|base| base.id())
     }
 
-    async fn recycle(&self, container: &Furnished) -> Result<(), Failure> {
-        container.recycle().await
+    async fn recycle(&self, container: &Furnished, is_awaited: bool) -> Result<(), Failure> {
+        container.recycle(is_awaited).await
     }
 
     async fn died(&self, container: &Furnished) {

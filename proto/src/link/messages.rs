@@ -137,12 +137,20 @@ impl ContainerLimits {
 /// Names a sandbox within its container.
 pub type SandboxId = u64;
 
+/// A sandbox that is to be made.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub struct Spare {
+    pub id: SandboxId,
+    /// Whether it takes its page faults ahead of the request, which costs time and memory in all.
+    pub is_warm: bool,
+}
+
 /// From the daemon. Each channel starts with an operation; only its input follows.
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
 pub enum ToAgent {
     /// Destroys the `used` sandboxes, checks that nothing is left of them, and makes a confined
     /// `spare`. Answered by [`FromAgent::Prepared`].
-    Prepare { used: Vec<SandboxId>, spare: Option<SandboxId> },
+    Prepare { used: Vec<SandboxId>, spare: Option<Spare> },
     /// Answered by events, then [`FromAgent::Finished`].
     Run(SandboxId, Job),
     /// Runs code in the sandbox's interpreter, which is kept. Answered as a run is.

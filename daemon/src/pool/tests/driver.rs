@@ -83,7 +83,7 @@ impl Lifecycle for Engine {
         true
     }
 
-    async fn recycle(&self, container: &Container) -> Result<(), Failure> {
+    async fn recycle(&self, container: &Container, _: bool) -> Result<(), Failure> {
         self.call("recycle", RECYCLE).await.map(|()| container.dirty.store(false, Relaxed))
     }
 
