@@ -97,8 +97,10 @@ impl Checkpoints {
         let beyond_copies = |held: u64| used.saturating_sub(held.min(limit));
         if beyond_copies(state.held_bytes) > limit {
             let began = Instant::now();
+            // One that has only just gone may have been counted in `used`.
+            let had_discarded = !state.discarded.is_empty();
             state.discarded.retain(|&pid| self.lives(pid));
-            if !state.discarded.is_empty() || state.next_look.is_some_and(|due| began < due) {
+            if had_discarded || state.next_look.is_some_and(|due| began < due) {
                 return beyond_copies(limit).max(limit);
             }
             state.held_bytes = copy.and_then(|pid| self.private_bytes(pid)).unwrap_or(0);

@@ -95,6 +95,7 @@ pub(crate) fn serve(agent: BorrowedFd) -> Result<()> {
                     heir = Some((pid, socket));
                 }
             }
+            ([b"sync"], socket) => drop(socket),
             (fields, _) => Duty::parse(fields)?.perform(),
         }
     }

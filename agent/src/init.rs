@@ -129,15 +129,26 @@ impl Init {
         duty.send(&self.socket);
     }
 
+    /// Completes when the init has carried out every order so far.
+    pub(crate) async fn sync(&self) -> Result<()> {
+        // It answers by closing the socket.
+        let _ = self.ask(&[b"sync"])?.receive().await;
+        Ok(())
+    }
+
+    /// Sends an order, and returns the socket for its answer.
+    fn ask(&self, order: &[&[u8]]) -> Result<Packets> {
+        let (ours, theirs) = message::packet_pair()?;
+        self.socket.send(order, &[theirs.as_fd()])?;
+        Ok(Packets::new(ours)?)
+    }
+
     /// The id here of the init's child `orphan`, and a future for its wait status.
     pub(crate) async fn adopt(
         &self,
         orphan: Pid,
     ) -> Result<(Pid, impl Future<Output = Result<i32>> + use<>)> {
-        let (ours, theirs) = message::packet_pair()?;
-        self.socket.send(&[b"adopt", orphan.to_string().as_bytes()], &[theirs.as_fd()])?;
-        drop(theirs);
-        let socket = Packets::new(ours)?;
+        let socket = self.ask(&[b"adopt", orphan.to_string().as_bytes()])?;
         let handle = socket.receive().await?.descriptors.pop().context("no such orphan")?;
         let details = fs::read_to_string(format!("/proc/self/fdinfo/{}", handle.as_raw_fd()))?;
         let pid = field(&details, "Pid:").and_then(|pid| Pid::from_raw(pid.try_into().ok()?));

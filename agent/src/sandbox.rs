@@ -235,6 +235,10 @@ impl Sandbox {
     /// Waits until only `spared` of the user's processes are left, after [`Self::kill_processes`].
     pub(crate) async fn await_only(&self, spared: usize) -> Result<()> {
         self.exited().await?;
+        if let Some(init) = &self.init {
+            // An order to kill that is still on its way would strike the next runner.
+            init.sync().await?;
+        }
         for _ in 0..2000 {
             while self.init.is_none() && matches!(process::wait(WaitOptions::NOHANG), Ok(Some(_))) {
             }

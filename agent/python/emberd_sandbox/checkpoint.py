@@ -141,6 +141,8 @@ def _become_an_orphan(control: Control, files: list[_OpenFile]) -> None:
     """The init adopts the copy, so that the user's `os.wait` never sees it."""
     for file in files:
         posix.close(file.descriptor)
+    # Out of reach of the signals that go to the original's group.
+    posix.setsid()
     copy = native.fork_quietly()
     if copy:
         control.take_over()
@@ -149,7 +151,7 @@ def _become_an_orphan(control: Control, files: list[_OpenFile]) -> None:
 
 
 def _lie_dormant(control: Control, files: list[_OpenFile]) -> None:
-    # Out of reach of the interrupts that go to the original's group.
+    # A runner leads its group.
     posix.setsid()
     _signal.sigwait([_WAKE])
     while _signal.sigtimedwait(_signal.valid_signals(), 0):
