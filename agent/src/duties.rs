@@ -29,7 +29,8 @@ impl Duty {
             Self::KillEveryoneBut(spared) => {
                 // Or they could fork faster than they are listed.
                 Self::SignalEveryone(Signal::STOP).perform();
-                for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
+                // Twice, since a fork that had begun may end after the first listing.
+                for entry in (0..2).flat_map(|_| fs::read_dir("/proc")).flatten().flatten() {
                     if let Ok(pid) = parse_pid(entry.file_name().as_encoded_bytes())
                         && !pid.is_init()
                     {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use emberd_proto::session::{SessionOptions, State};
 use emberd_proto::{FailureKind, Status};
-use emberd_testkit::{RanCell, Rig, Session, eventually, in_every_mode, on_each_runtime};
+use emberd_testkit::{RanCell, Rig, Session, eventually, in_every_mode, on_each_runtime, rig};
 
 in_every_mode!(
     every_kind_of_death_is_rolled_back,
@@ -71,6 +71,27 @@ fn every_kind_of_death_is_rolled_back(rig: &Rig) {
     assert_eq!((interrupted.state, &*session.eval("x")), (State::Kept, "[1, 3]"));
     assert_eq!(session.run("%restart").state, State::Lost);
     assert_eq!(session.eval("'x' in dir()"), "False");
+}
+
+/// The runner forks its next copy just after it answers, so an undo can meet that at any step.
+#[test]
+fn a_prompt_undo_works_and_costs_no_container() {
+    let daemon = rig!(EmbeddedRecycle).home().set("EMBERD_PROFILE", "default").serve();
+    let options = SessionOptions { checkpoint: true, ..SessionOptions::default() };
+    let session = daemon.try_session(options).unwrap();
+    session.eval("x = 1");
+    for step in 0..50 {
+        session.eval("x = 2");
+        std::thread::sleep(Duration::from_micros(100 * step));
+        rolled_back(&session.undo().unwrap(), Status::Ok);
+        assert_eq!(session.eval("x"), "1");
+    }
+    drop(session);
+    eventually("its container is back", || {
+        let pool = daemon.pool();
+        pool.busy + pool.recycling == 0
+    });
+    assert!(!daemon.log().contains("lost a container"));
 }
 
 fn undo_goes_back_one_cell_however_it_ended(rig: &Rig) {
