@@ -154,8 +154,12 @@ impl Factory {
     fn restrict(&self, runner: Pid) -> Result<()> {
         let limit = |resource, soft: u64, hard: u64| {
             let most = process::getrlimit(resource).maximum.unwrap_or(u64::MAX);
+            if most == 0 {
+                // It is inherited and cannot be lower. gVisor refuses even to set some to that.
+                return Ok(());
+            }
             let limit = Rlimit { current: Some(soft.min(most)), maximum: Some(hard.min(most)) };
-            process::prlimit(Some(runner), resource, limit)
+            process::prlimit(Some(runner), resource, limit).map(drop)
         };
         // One byte is the value that also keeps a crash from reaching the host's core-dump helper.
         limit(Resource::Core, 1, 1)?;
@@ -167,10 +171,12 @@ impl Factory {
         limit(Resource::Sigpending, 1024, 1024)?;
         limit(Resource::Nice, 0, 0)?;
         limit(Resource::Rtprio, 0, 0)?;
-        if !self.setup.has_cgroup && self.setup.nested {
-            // The kernel counts these within our own user namespace. Checkpoints raise the limit.
-            let processes = self.setup.limits.all_processes(true).into();
-            limit(Resource::Nproc, processes, processes + u64::from(CHECKPOINT_PROCESSES))?;
+        if !self.setup.has_cgroup {
+            // The kernel counts these within our own user namespace, or is gVisor's and all ours.
+            // Checkpoints raise the limit.
+            let processes = self.setup.limits.all_processes(self.setup.nested).into();
+            let raised = self.setup.limits.all_processes(true) + CHECKPOINT_PROCESSES;
+            limit(Resource::Nproc, processes, raised.into())?;
         }
         // When the container runs out of memory, the kernel should pick the user's code.
         Ok(fs::write(format!("/proc/{}/oom_score_adj", runner.as_raw_pid()), "1000")?)

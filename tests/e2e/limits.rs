@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use emberd_proto::units::{KIB, MIB};
 use emberd_proto::{Limit, Script, Status};
-use emberd_testkit::{Ran, Rig, Running, host, in_every_mode, on_each_runtime};
+use emberd_testkit::{Ran, Rig, Running, host, in_every_mode, in_modes, on_each_runtime};
 
 use crate::probe::{Bystander, probe};
 
@@ -22,6 +22,7 @@ in_every_mode!(
     a_flood_keeps_its_head_and_tail,
     a_flood_of_lines_is_buffered_only_while_it_lasts,
 );
+in_modes!([docker_never = DockerNever]: empty_files_cannot_fill_the_host);
 on_each_runtime!(a_stalled_reader_holds_up_the_program_and_loses_nothing);
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -141,6 +142,21 @@ if child:
     assert!(ran.ok().trim().parse::<f64>().unwrap() > 1.2, "{ran}");
 }
 
+/// Podman's own scratch folders take no limit on their number of files.
+fn counts_files(rig: &Rig) -> bool {
+    rig.mode.runtime() != "podman" || rig.mode.recycles()
+}
+
+fn empty_files_cannot_fill_the_host(rig: &Rig) {
+    let daemon = rig.home().set("EMBERD_MEMORY", "16m").set("EMBERD_DISK", "4m").serve();
+    let ran = daemon.run(probe(r#"all(works(write, f"/tmp/{n}", b"") for n in range(400_000))"#));
+    if counts_files(rig) {
+        assert_eq!(ran.hit(Limit::Files), Some(1024));
+    } else {
+        ran.ended(Status::MemoryLimit);
+    }
+}
+
 fn a_full_folder_is_enospc_for_that_sandbox_alone(rig: &Rig) {
     let overflow = r#"
 print(*(attempt(write, folder + "/big", bytes(8 << 20)) for folder in SCRATCH))
@@ -148,7 +164,8 @@ print({attempt(write, f"/tmp/{n}", b"") for n in range(2000)} == {"ok", "ENOSPC"
 input()
 "#;
     let mut full = rig.start(probe(overflow).profile("tight"));
-    assert_eq!([full.read_line(), full.read_line()], ["ENOSPC ENOSPC ENOSPC", "True"]);
+    assert_eq!(full.read_line(), "ENOSPC ENOSPC ENOSPC");
+    assert_eq!(full.read_line() == "True", counts_files(rig));
 
     let fit = r#"print(*(attempt(write, folder + "/big", bytes(3 << 20)) for folder in SCRATCH))"#;
     let sibling = rig.run(probe(fit).profile("tight"));
@@ -158,7 +175,7 @@ input()
     full.write_line("");
     let ran = full.finish();
     assert_eq!(ran.ended(Status::Ok).hit(Limit::Disk), Some(4 * MIB));
-    assert_eq!(ran.hit(Limit::Files), Some(1024));
+    assert_eq!(ran.hit(Limit::Files), counts_files(rig).then_some(1024));
 }
 
 fn a_flood_of_lines_is_buffered_only_while_it_lasts(rig: &Rig) {

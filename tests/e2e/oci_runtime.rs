@@ -20,6 +20,17 @@ fn it_is_never_left_out_for_lack_of_an_engine() {
     assert!(auto.failed(125).contains("cannot reach a container engine"));
 }
 
+#[test]
+#[ignore = "needs an engine that has runsc; docs/hosts.md has the command"]
+fn gvisor_holds_every_guard() {
+    let config = format!("{}\nprocesses = 16", profile_with("runsc"));
+    let daemon = rig!(DockerNever).home().config(&config).serve();
+    let kernel = "import os; print(os.uname().release)";
+    let release = daemon.cli(["run", "--profile=other", "-c", kernel]);
+    assert_ne!(release.ok(), std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap());
+    daemon.cli(["doctor", "--profile=other"]).ok();
+}
+
 fn an_unknown_runtime_is_refused(rig: &Rig) {
     let exited = rig.home().config(&profile_with("no-such")).try_serve().unwrap_err();
     assert!(exited.failed(125).contains("no-such"), "{exited}");

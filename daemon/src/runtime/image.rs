@@ -83,7 +83,8 @@ impl<P: Fn(&str)> Builder<P> {
         if self.has(name).await? {
             return Ok(());
         }
-        ensure!(pull, "the engine has no image {name}");
+        // Podman would take an id for a name, and ask a registry for it.
+        ensure!(pull && !name.starts_with("sha256:"), "the engine has no image {name}");
         (self.progress)(&format!("Pulling {name}"));
         let options = CreateImageOptionsBuilder::new().from_image(&with_tag(name)).build();
         let pulled = self.engine.create_image(Some(options), None, None);

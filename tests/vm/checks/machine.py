@@ -47,12 +47,12 @@ def eventually(what, condition):
 
 
 class User:
-    """Root or a new user, whose commands run in a login session or outside any."""
+    """Root, an `existing` user or a new one, who runs commands in a login session or outside any."""
 
-    def __init__(self, *, root=False, session=True, groups=""):
-        self.name = "root" if root else f"user{next(_serial)}"
+    def __init__(self, *, root=False, existing=None, session=True, groups=""):
+        self.name = "root" if root else existing or f"user{next(_serial)}"
         self.session = session
-        if not root:
+        if not root and not existing:
             sh("useradd", "--create-home", "--groups", groups, self.name)
         self.home = Path(pwd.getpwnam(self.name).pw_dir)
 
@@ -67,11 +67,19 @@ class User:
 class Daemon:
     """`emberd serve` for one user, with its own socket and state."""
 
-    def __init__(self, user, runtime):
+    def __init__(self, user, runtime, config=""):
         self.user = user
+        self.runtime = runtime
+        if runtime == "docker":
+            sh("systemctl", "start", "docker")
+        elif runtime == "podman" and user.name == "root":
+            sh("systemctl", "start", "podman.socket")
+        elif runtime == "podman":
+            sh("loginctl", "enable-linger", user.name)
+            sh(*user.command("systemctl", "--user", "start", "podman.socket"))
         folder = user.home / f"daemon{next(_serial)}"
         sh("install", "--directory", "--owner", user.name, folder)
-        (folder / "emberd.toml").write_text(CONFIG)
+        (folder / "emberd.toml").write_text(config + CONFIG)
         self._env = [
             "env",
             f"EMBERD_CONFIG={folder}/emberd.toml",
@@ -100,8 +108,12 @@ class Daemon:
     def log(self):
         return self._log.read_text()
 
+    def command(self, *arguments):
+        """What a command that must succeed prints."""
+        return sh(*self._command(*arguments))
+
     def status(self):
-        return json.loads(sh(*self._command("status", "--json")))
+        return json.loads(self.command("status", "--json"))
 
     def run(self, code, *options):
         done = attempt(*self._command("run", "--json", *options, "-c", code))
@@ -118,7 +130,9 @@ class Daemon:
         """Stops the daemon, which must leave nothing behind."""
         sh(*self._command("stop"))
         assert self._process.wait(PATIENCE) == 0, self.log()
-        assert sh("docker", "ps", "--all", "--quiet") == "", "a container is left"
+        if self.runtime != "embedded":
+            listing = self.user.command(self.runtime, "ps", "--all", "--quiet")
+            assert sh(*listing) == "", "a container is left"
         assert agents() == [], "an agent is left"
         # systemd removes an empty scope in its own time.
         eventually("no cgroup is left", lambda: not any(Path("/sys/fs/cgroup").rglob("emberd*")))

@@ -2,6 +2,7 @@
 
 import json
 import unittest
+from pathlib import Path
 
 from machine import (
     EMBERD,
@@ -161,6 +162,44 @@ class DockerInTheGroupWithoutTheProfile(DockerWithoutTheProfile, unittest.TestCa
 
 class DockerInTheGroupWithTheProfile(Limits, DockerWithTheProfile, unittest.TestCase):
     user = {"groups": "docker"}
+
+
+class Podman(Runs):
+    runtime = "podman"
+    apparmor_profiles = True
+
+    def test_the_doctor_finds_every_guard(self):
+        self.daemon.command("doctor")
+        self.daemon.command("doctor", "--compliance")
+
+    def test_a_request_can_raise_its_memory(self):
+        self.daemon.output(HOLD_MEMORY.format(176), "--memory=256")
+
+
+class PodmanAsRoot(Podman, unittest.TestCase):
+    user = {"root": True}
+
+    def test_containers_are_confined_by_the_profile(self):
+        self.daemon.output("pass")
+        self.assertEqual({label_of(pid) for pid in agents()}, {"emberd-container (enforce)"})
+
+
+class PodmanRootless(Podman, unittest.TestCase):
+    user = {"existing": "rootless"}
+
+
+class Gvisor(unittest.TestCase):
+    def test_a_profile_runs_under_it_beside_one_that_does_not(self):
+        runsc = {"path": "/usr/bin/runsc", "runtimeArgs": ["--host-uds=open"]}
+        Path("/etc/docker").mkdir(exist_ok=True)
+        Path("/etc/docker/daemon.json").write_text(json.dumps({"runtimes": {"runsc": runsc}}))
+        sh("systemctl", "restart", "docker")
+        config = 'reuse = "never"\nprofiles.walled = {oci_runtime = "runsc", preload = []}\n'
+        daemon = Daemon(User(root=True), "docker", config)
+        self.addCleanup(daemon.stop)
+        kernel, ours = "import os; print(os.uname().release)", sh("uname", "-r")
+        self.assertNotEqual(daemon.output(kernel, "--profile=walled"), ours)
+        self.assertEqual(daemon.output(kernel), ours)
 
 
 class FirstUse(unittest.TestCase):

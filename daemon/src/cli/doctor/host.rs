@@ -28,7 +28,13 @@ pub(super) async fn examine(loaded: &Loaded, daemon: Option<&DaemonStatus>) -> V
     ];
     findings.extend(engine_and_image(loaded, daemon).await);
     let store = path("packages.store").unwrap_or_else(|| settings.packages.store.clone());
-    findings.push(uv(path("packages.uv").or(settings.packages.uv.clone()), &store).await);
+    findings.push(match path("packages.uv") {
+        // A daemon of another user must not choose what this command executes.
+        Some(theirs) if Some(&theirs) != settings.packages.uv.as_ref() => {
+            Finding::skip("uv", format!("the daemon has its own, {}", theirs.display()))
+        }
+        _ => uv(settings.packages.uv.clone(), &store).await,
+    });
     findings.push(disk(&path("state_dir").unwrap_or_else(|| settings.state_dir.clone())));
     findings
 }

@@ -1,6 +1,7 @@
 //! What is asked of an engine for each container, and the check that it was granted.
 
 use std::collections::HashMap;
+use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -9,6 +10,7 @@ use bollard::models::{
     ResourcesUlimits,
 };
 use emberd_proto::link::{self, HOSTNAME, SANDBOX_ID, paths};
+use rustix::process::{Resource, getrlimit};
 
 use super::{Engine, OWNER_LABEL, SOCKET_LABEL};
 use crate::runtime::cgroup::CPU_PERIOD_MICROS;
@@ -41,6 +43,9 @@ pub(super) fn request(
     if blueprint.recycles {
         allow_nesting(&mut host, engine);
     }
+    if engine.uses_gvisor(blueprint) {
+        host.pids_limit = host.pids_limit.map(gvisor_tasks);
+    }
     if engine.connection.podman.is_some() {
         reword_for_podman(&mut host, blueprint);
     }
@@ -53,7 +58,9 @@ pub(super) fn request(
         working_dir: Some("/".to_owned()),
         labels: Some(labels.into()),
         // An image's own check would run beside the sandbox.
-        healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
+        healthcheck: engine
+            .has_health_check
+            .then(|| HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
         host_config: Some(host),
         ..Default::default()
     }
@@ -103,6 +110,11 @@ fn allow_nesting(host: &mut HostConfig, engine: &Engine) {
     host.readonly_paths = Some(Vec::new());
 }
 
+/// The host's tasks that gVisor needs for so many of its own. It dies where it is refused one.
+pub(super) fn gvisor_tasks(processes: i64) -> i64 {
+    128 + 4 * processes
+}
+
 /// Asks Podman for the same walls.
 fn reword_for_podman(host: &mut HostConfig, blueprint: &Blueprint) {
     let tmpfs = host.tmpfs.get_or_insert_default();
@@ -121,6 +133,15 @@ fn reword_for_podman(host: &mut HostConfig, blueprint: &Blueprint) {
     }
     if blueprint.recycles {
         host.security_opt.get_or_insert_default().push("unmask=ALL".into());
+    }
+    // It would ask for more than it has itself, which not every root may. The cgroup is the limit.
+    let pid_max = fs::read_to_string("/proc/sys/kernel/pid_max").ok();
+    let pid_max = pid_max.and_then(|text| text.trim().parse().ok());
+    if let Some(most) = pid_max.into_iter().chain(getrlimit(Resource::Nproc).maximum).min() {
+        let most = most.cast_signed();
+        let limit =
+            ResourcesUlimits { name: Some("nproc".into()), soft: Some(most), hard: Some(most) };
+        host.ulimits.get_or_insert_default().push(limit);
     }
     // The whole service has the one that `check_oci_runtime` found.
     host.runtime = None;

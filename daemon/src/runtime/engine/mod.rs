@@ -48,6 +48,7 @@ pub(super) struct Engine {
     volumes: Vec<String>,
     /// Only for sandboxes that share a container.
     cgroup: Option<Cgroup>,
+    has_health_check: bool,
 }
 
 impl Engine {
@@ -96,9 +97,14 @@ impl Engine {
             usual_oci_runtime: info.default_runtime.clone().unwrap_or_default(),
             image: image.id.context("the engine gave the image no id")?,
             path: path.unwrap_or("/usr/local/bin:/usr/bin:/bin").to_owned(),
+            has_health_check: config.healthcheck.is_some(),
             volumes: config.volumes.unwrap_or_default(),
             cgroup: None,
         })
+    }
+
+    fn uses_gvisor(&self, blueprint: &Blueprint) -> bool {
+        blueprint.oci_runtime.as_ref().unwrap_or(&self.usual_oci_runtime).starts_with("runsc")
     }
 }
 
@@ -183,8 +189,7 @@ impl Runtime for Engine {
     async fn launch(&self, blueprint: &Blueprint, memory_bytes: u64) -> Result<Launched, Failure> {
         let (walls, link) = walls::start(self, blueprint, memory_bytes).await?;
         // gVisor's kernel hides the cgroup that holds it, so there the agent measures through /proc.
-        let oci_runtime = blueprint.oci_runtime.as_ref().unwrap_or(&self.usual_oci_runtime);
-        let shows_cgroup = !oci_runtime.starts_with("runsc");
+        let shows_cgroup = !self.uses_gvisor(blueprint);
         let setup = blueprint.setup(&self.home, "python3", &self.path, shows_cgroup);
         // An agent in a PID namespace that the daemon cannot see into has the id 0.
         let member =

@@ -14,8 +14,6 @@ use serde_json::json;
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use crate::runtime::Bounds;
-
 const REQUEST_TIME: Duration = Duration::from_mins(2);
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 
@@ -44,10 +42,10 @@ impl Podman {
     }
 
     /// Podman 4 lacks Docker's route for this.
-    pub(super) async fn set_bounds(&self, id: &str, bounds: Bounds) -> Result<()> {
+    pub(super) async fn set_limits(&self, id: &str, memory: i64, tasks: i64) -> Result<()> {
         let resources = json!({
-            "memory": {"limit": bounds.memory_bytes, "swap": bounds.memory_bytes},
-            "pids": {"limit": bounds.processes},
+            "memory": {"limit": memory, "swap": memory},
+            "pids": {"limit": tasks},
         });
         self.call(Method::POST, &format!("{id}/update"), resources.to_string()).await.map(drop)
     }

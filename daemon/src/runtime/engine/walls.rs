@@ -27,6 +27,7 @@ pub(super) struct EngineWalls {
     api: Docker,
     podman: Option<Podman>,
     id: String,
+    is_gvisor: bool,
 }
 
 /// Makes and starts a container, and waits for its agent to connect.
@@ -41,7 +42,7 @@ pub(super) async fn start(
     let Connection { api, podman, .. } = engine.connection.clone();
     let created = api.create_container(None, request).await;
     let id = created.map_err(|error| explain(engine, &error.into()))?.id;
-    let walls = EngineWalls { api, podman, id };
+    let walls = EngineWalls { api, podman, id, is_gvisor: engine.uses_gvisor(blueprint) };
     match walls.meet_agent(&asked, &door).await {
         Ok(link) => Ok((walls, link)),
         Err(error) => {
@@ -123,14 +124,15 @@ impl Walls for EngineWalls {
     }
 
     async fn set_bounds(&self, bounds: Bounds) -> Result<()> {
+        let (memory, processes) = (bounds.memory_bytes.cast_signed(), bounds.processes.into());
+        let tasks = if self.is_gvisor { hardening::gvisor_tasks(processes) } else { processes };
         if let Some(podman) = &self.podman {
-            return podman.set_bounds(&self.id, bounds).await;
+            return podman.set_limits(&self.id, memory, tasks).await;
         }
-        let bytes = Some(bounds.memory_bytes.cast_signed());
         let update = ContainerUpdateBody {
-            memory: bytes,
-            memory_swap: bytes,
-            pids_limit: Some(bounds.processes.into()),
+            memory: Some(memory),
+            memory_swap: Some(memory),
+            pids_limit: Some(tasks),
             ..Default::default()
         };
         Ok(self.api.update_container(&self.id, update).await?)
@@ -162,9 +164,10 @@ pub(super) async fn remove(api: &Docker, id: &str) -> Result<()> {
     loop {
         match api.remove_container(id, Some(options.clone())).await {
             Ok(()) | Err(DockerResponseServerError { status_code: 404, .. }) => return Ok(()),
-            // Someone else is removing it.
-            Err(DockerResponseServerError { status_code: 409, .. })
-                if attempts.next().is_some() =>
+            // Someone else is removing it, or Podman was surprised to see it stop by itself.
+            Err(DockerResponseServerError { status_code, message })
+                if (status_code == 409 || message.contains("state improper"))
+                    && attempts.next().is_some() =>
             {
                 sleep(Duration::from_millis(100)).await;
             }
