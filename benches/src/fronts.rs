@@ -127,6 +127,13 @@ pub fn recovery(socket: &Path, prelude: &str, next: &Snippet) -> Result<Subject>
     }))
 }
 
+/// A cell in the session `id`, which exists.
+pub fn cell_in(socket: &Path, id: &str, snippet: &Snippet) -> Result<Subject> {
+    let mut connection = Connection::open(socket)?;
+    let cell = Cell { session: Some(id.into()), code: snippet.code.clone(), ..Cell::default() };
+    Ok(timed(snippet, move || Ok(connection.session(SessionRequest::Execute(cell.clone()))?.1)))
+}
+
 /// The first cell of a new `data` session. Removing the session is not timed.
 pub fn new_session(socket: &Path, snippet: &Snippet) -> Result<Subject> {
     let (mut connection, snippet) = (Connection::open(socket)?, snippet.clone());

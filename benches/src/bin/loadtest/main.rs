@@ -5,6 +5,7 @@
 mod drive;
 mod machine;
 mod plot;
+mod replicas;
 mod sessions;
 mod soak;
 
@@ -55,6 +56,9 @@ struct Args {
     /// Instead, do this many mixed runs, and check that the daemon holds no more for them.
     #[arg(long, value_name = "COUNT")]
     soak: Option<NonZero<usize>>,
+    /// Instead, measure what it costs to pass a cell to another replica.
+    #[arg(long, conflicts_with_all = ["sessions", "soak", "runtime"])]
+    replicas: bool,
     /// Where to write loadtest.json and loadtest.svg.
     #[arg(long, default_value = "target")]
     out: PathBuf,
@@ -96,6 +100,13 @@ fn main() -> Result<ExitCode> {
         on_each_runtime(&args, |runtime| sessions::measure(&setup, runtime.shared(), count.get()))
     } else if let Some(count) = args.soak {
         on_each_runtime(&args, |runtime| soak::measure(&setup, runtime.mode(), count.get()))
+    } else if args.replicas {
+        let results = replicas::measure(&setup, Duration::from_secs(args.seconds))?;
+        fs::write(
+            args.out.join("loadtest.json"),
+            format!("{:#}\n", json!({ "results": results })),
+        )?;
+        Ok(results.iter().all(|measured| measured.wrong == 0))
     } else {
         measure_rates(&args, &setup)
     };
