@@ -6,10 +6,12 @@ use std::path::Path;
 
 use emberd_proto::Failure;
 use nix::sys::signal::Signal;
+use rustix::fs::StatVfsMountFlags;
 use rustix::net::AddressFamily;
 use tokio::net::UnixStream;
 
 pub(crate) const AGENT: &[u8] = &[];
+pub(crate) const NOEXEC: StatVfsMountFlags = StatVfsMountFlags::empty();
 
 pub(crate) fn check_has_daemon() -> Result<(), Failure> {
     let system = std::env::consts::OS;

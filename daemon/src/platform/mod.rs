@@ -8,5 +8,6 @@
 mod system;
 
 pub(crate) use self::system::{
-    AGENT, check_has_daemon, is_marked, listener_family, other_groups, signal_name, syscalls,
+    AGENT, NOEXEC, check_has_daemon, is_marked, listener_family, other_groups, signal_name,
+    syscalls,
 };

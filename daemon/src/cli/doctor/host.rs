@@ -169,7 +169,7 @@ fn judge_disk(state_dir: &Path, flags: StatVfsMountFlags, free: u64) -> Finding 
     let folder = state_dir.display();
     let detail = format!("{} MiB are free for {folder}", free / MIB);
     let make_room = "run `emberd env prune`, or set EMBERD_STATE_DIR to a folder on another disk";
-    if flags.intersects(StatVfsMountFlags::NOEXEC | StatVfsMountFlags::RDONLY) {
+    if flags.intersects(crate::platform::NOEXEC | StatVfsMountFlags::RDONLY) {
         let detail =
             format!("{folder} is mounted noexec or read-only, and the agent runs from there");
         Finding::fail("disk", detail, "set EMBERD_STATE_DIR to a folder on another mount")

@@ -8,11 +8,14 @@ use std::path::Path;
 
 use emberd_proto::Failure;
 use nix::sys::signal::Signal;
+use rustix::fs::StatVfsMountFlags;
 use rustix::net::{AddressFamily, sockopt};
 use tokio::net::UnixStream;
 
 /// The static program that `build.rs` made.
 pub(crate) const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/emberd-agent"));
+
+pub(crate) const NOEXEC: StatVfsMountFlags = StatVfsMountFlags::NOEXEC;
 
 #[expect(clippy::unnecessary_wraps, reason = "it fails elsewhere")]
 pub(crate) fn check_has_daemon() -> Result<(), Failure> {

@@ -110,7 +110,11 @@ pub(crate) fn container_profile() -> String {
     let profile = json!({
         "defaultAction": "SCMP_ACT_ERRNO",
         "defaultErrnoRet": libc::ENOSYS,
-        "syscalls": [{ "names": container_calls(), "action": "SCMP_ACT_ALLOW" }],
+        "syscalls": [
+            { "names": container_calls(), "action": "SCMP_ACT_ALLOW" },
+            // Docker 20.10 ignores the default above, and on any other error glibc makes no thread.
+            { "names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": libc::ENOSYS },
+        ],
     });
     profile.to_string()
 }
@@ -143,6 +147,30 @@ mod tests {
         for name in &names {
             assert!(name.parse::<Sysno>().is_ok(), "{name} is no system call");
             assert_eq!(names.iter().filter(|other| *other == name).count(), 1, "{name}");
+        }
+    }
+
+    /// A name that the architecture lacks is skipped, so a call that has another name there would
+    /// silently be refused.
+    #[test]
+    fn the_calls_that_python_cannot_start_without_are_allowed_on_this_architecture() {
+        for call in [
+            libc::SYS_newfstatat,
+            libc::SYS_fstat,
+            libc::SYS_openat,
+            libc::SYS_readlinkat,
+            libc::SYS_getdents64,
+            libc::SYS_mmap,
+            libc::SYS_ppoll,
+            libc::SYS_pselect6,
+            libc::SYS_epoll_pwait,
+            libc::SYS_dup3,
+            libc::SYS_renameat2,
+            libc::SYS_execve,
+            libc::SYS_wait4,
+        ] {
+            let (filter, call) = (sandbox_filter(GRANTED), u32::try_from(call).unwrap());
+            assert_eq!(evaluate(&filter, bpf::ARCHITECTURE, call, &[0; 4]), ALLOWED, "call {call}");
         }
     }
 
