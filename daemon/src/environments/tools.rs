@@ -147,3 +147,14 @@ pub(super) fn place(program: &[u8], path: &Path) -> Result<()> {
     file.as_file().set_permissions(Permissions::from_mode(0o555))?;
     Ok(file.into_temp_path().persist(path)?)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_server_image_has_the_pinned_releases() {
+        let pins = format!("for tool in uv={} ruff={};", UV.version, RUFF.version);
+        assert!(include_str!("../../../images/server/Dockerfile").contains(&pins));
+    }
+}

@@ -100,3 +100,25 @@ fn a_replica_that_its_own_list_lacks_is_not_ready() {
     assert!(red(&daemon).get("/api/v1/ready").refused(503).contains("`replicas.peers`"));
     cell(&red(&daemon), "any", "1").refused(503);
 }
+
+#[test]
+fn a_replica_that_is_stopping_is_given_no_new_session() {
+    let set = ReplicaSet::default();
+    let staying = home(&set, 0, 2).serve();
+    let mut leaving = home(&set, 1, 2).set("EMBERD_DRAIN_TIMEOUT", "600").serve();
+    let (http, going) = (red(&staying), red(&leaving));
+    let (id, code) = (create(&going), "import time; print(1); time.sleep(600)");
+    let mut held =
+        Streaming::post(&http, EXECUTE, &json!({"session_id": id, "code": code, "timeout": 600}));
+    held.line();
+
+    host::signal(leaving.pid(), Signal::SIGTERM);
+    eventually("it is unready", || going.get("/api/v1/ready").status == 503);
+    for number in 0..6 {
+        assert_eq!(eval(&http, &format!("new-{number}"), "1"), "1");
+    }
+    assert_eq!(sandboxes(&going), 1, "the cell that was passed on is still running");
+    drop(held);
+    assert!(leaving.wait().success());
+    cell(&http, &id, "1").refused(410);
+}

@@ -54,7 +54,11 @@ pub(super) async fn forward(
     }
     match last {
         FromPeer::Reply(reply) => reply.map(Some),
-        FromPeer::Declined => Ok(None),
+        FromPeer::Declined => {
+            // Its card may have changed.
+            peer.greet().await;
+            Ok(None)
+        }
         _ => Err(unexpected()),
     }
 }

@@ -79,8 +79,8 @@ impl<'a> Router<'a> {
         if let SessionRequest::Create { id: id @ None, options } = request {
             members.check_joined()?;
             let home = match options.tether {
-                None if members.me.takes_sessions() => Home::Here,
-                _ => self.birthplace(&Uuid::new_v4().to_string(), options).await?,
+                None => Home::Here,
+                Some(_) => self.birthplace(&Uuid::new_v4().to_string(), options).await?,
             };
             *id = Some(id::generate(self.id_of(&home)));
             return Ok(home);
@@ -125,8 +125,7 @@ impl<'a> Router<'a> {
             return Ok(self.find(tether).await?.map_or(Home::Here, Home::There));
         }
         let others = members.view().up.into_iter().filter(|member| member.card.takes_sessions);
-        let here = members.me.takes_sessions().then_some(Home::Here);
-        let homes = others.map(Home::There).chain(here);
+        let homes = others.map(Home::There).chain([Home::Here]);
         Ok(homes.max_by_key(|home| id::weight(self.id_of(home), owner, id)).unwrap_or(Home::Here))
     }
 
@@ -137,8 +136,10 @@ impl<'a> Router<'a> {
             return Ok(Leave::Granted(None));
         };
         let claim = self.replicas.claims.claim(&self.caller.owner, id);
-        let is_here = self.service.sessions.has(&self.caller.owner, id);
-        if !is_here && self.find(Sought::Session(id.into())).await?.is_some() {
+        if !self.service.sessions.has(&self.caller.owner, id)
+            && (!self.replicas.members.me.takes_sessions()
+                || self.find(Sought::Session(id.into())).await?.is_some())
+        {
             return Ok(Leave::Declined);
         }
         Ok(Leave::Granted(Some(claim)))
