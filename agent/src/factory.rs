@@ -20,6 +20,7 @@ use crate::proxy::{self, DaemonLink, Exit, Relay};
 use crate::quarters::Quarters;
 use crate::sandbox::{Attendant, Control, Runner, Sandbox};
 use crate::template::{Loaded, Template};
+use crate::tripwire::Tripwire;
 use crate::{landlock, verify};
 
 /// A spare that seems to use this much more than the template has inherited an earlier one's memory.
@@ -123,11 +124,17 @@ impl Factory {
         let pid = template.start_runner(streams, rules, namespaces, is_warm).await?;
         drop(theirs);
         let runner = Runner::watch(pid, template.clone().wait(pid));
-        self.restrict(pid).context("cannot set a sandbox's resource limits")?;
         let cgroup = self.quarters.admit(id, pid).await?;
 
         let mut control = Control::new(control)?;
-        control.next().await?.context("a runner died as it started")?.expect(b"ready")?;
+        let mut first = control.first().await.context("a runner died as it started")?;
+        let listener = first.descriptors.pop();
+        first.message.expect(if listener.is_some() { b"listener" } else { b"ready" })?;
+        // Only now: under its own limit, a neighbour's descriptors in flight could block that one.
+        self.restrict(pid).context("cannot set a sandbox's resource limits")?;
+        if listener.is_some() {
+            control.next().await?.context("a runner died as it started")?.expect(b"ready")?;
+        }
         let status = fs::read_to_string(format!("/proc/{}/status", pid.as_raw_pid()))?;
         verify::confinement(pid, &status, self.container_filters, namespaces)?;
 
@@ -136,6 +143,7 @@ impl Factory {
             stdout: pipe::Receiver::from_owned_fd(stdout)?,
             stderr: pipe::Receiver::from_owned_fd(stderr)?,
             control,
+            tripwire: Tripwire::new(listener)?,
             meter: Meter::new(root.as_fd(), pid, &status, cgroup, &self.setup)?,
             is_lost: false,
             last_changes: Vec::new(),

@@ -42,6 +42,7 @@ mod store;
 mod supervisor;
 mod sys;
 mod template;
+mod tripwire;
 mod verify;
 
 use std::io::Write;

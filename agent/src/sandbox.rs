@@ -25,6 +25,7 @@ use crate::message::{self, Message, MessageReader};
 use crate::meter::{Cgroup, Meter};
 use crate::proxy::Relay;
 use crate::template;
+use crate::tripwire::Tripwire;
 
 pub(crate) struct Sandbox {
     pub(crate) id: SandboxId,
@@ -61,6 +62,7 @@ pub(crate) struct Attendant {
     pub(crate) stderr: pipe::Receiver,
     pub(crate) control: Control,
     pub(crate) meter: Meter,
+    pub(crate) tripwire: Tripwire,
     /// Whether the user has been told that this runner is dead.
     pub(crate) is_lost: bool,
     /// The files that the last cell made or changed.
@@ -299,6 +301,12 @@ impl Control {
 
     pub(crate) async fn send(&mut self, fields: &[&[u8]]) -> std::io::Result<()> {
         self.socket.write_all(&message::encode(fields)).await
+    }
+
+    /// A runner's first message, which may carry a descriptor.
+    pub(crate) async fn first(&self) -> std::io::Result<message::Packet> {
+        let receive = || message::receive(self.socket.as_fd());
+        self.socket.async_io(tokio::io::Interest::READABLE, receive).await
     }
 
     /// The next message, or `None` once the runner has closed its end. Safe to cancel.

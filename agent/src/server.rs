@@ -13,7 +13,7 @@ use crate::factory::Factory;
 use crate::files::transfer;
 use crate::input::Input;
 use crate::sandbox::{Sandbox, lock};
-use crate::{run, session, template, verify};
+use crate::{run, session, template, tripwire, verify};
 
 pub(crate) type Replies = link::Sender<FromAgent>;
 pub(crate) type Orders = link::Receiver<ToAgent>;
@@ -67,9 +67,13 @@ impl Server {
         orders: Orders,
     ) -> Result<Option<FromAgent>> {
         let (factory, input) = (&self.factory, Input::new(orders));
+        let runs_in = match &operation {
+            ToAgent::Run(id, _) | ToAgent::Cell(id, _) => Some(self.sandbox(*id)?),
+            _ => None,
+        };
         let report = match operation {
             ToAgent::Prepare { used, spare } => {
-                self.prepare(used, spare).await?;
+                self.prepare(used, spare, replies).await?;
                 return Ok(Some(FromAgent::Prepared));
             }
             ToAgent::Run(id, job) => run::run(&self.sandbox(id)?, job, replies, input).await?,
@@ -96,13 +100,22 @@ impl Server {
                 bail!("input came before an operation")
             }
         };
+        if let Some(sandbox) = runs_in {
+            tripwire::report(&sandbox, replies).await?;
+        }
         Ok(Some(FromAgent::Finished(report)))
     }
 
-    async fn prepare(&self, used: Vec<SandboxId>, spare: Option<Spare>) -> Result<()> {
+    async fn prepare(
+        &self,
+        used: Vec<SandboxId>,
+        spare: Option<Spare>,
+        replies: &Replies,
+    ) -> Result<()> {
         for id in used {
             let sandbox = self.sandboxes().remove(&id).context("there is no such sandbox")?;
             sandbox.destroy().await?;
+            tripwire::report(&sandbox, replies).await?;
         }
         if let Some(spare) = spare {
             let sandbox = self.factory.make(spare).await?;

@@ -139,3 +139,18 @@ pub(crate) fn install_filter(program: &[u8]) -> io::Result<()> {
     // SAFETY: `filter` points at `len` instructions, which the kernel copies and checks.
     check(unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &program) }).map(drop)
 }
+
+/// Fails the call that waits on a seccomp `listener` with `EPERM`, and returns its number.
+pub(crate) fn refuse_notified_call(listener: BorrowedFd) -> io::Result<u32> {
+    let listener = listener.as_raw_fd();
+    // SAFETY: both structures are plain numbers, and each request names the size of its own.
+    unsafe {
+        let mut call: libc::seccomp_notif = std::mem::zeroed();
+        check(libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call))?;
+        let answer =
+            libc::seccomp_notif_resp { id: call.id, val: 0, error: -libc::EPERM, flags: 0 };
+        // A caller that has gone meanwhile still made the call.
+        libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_SEND, &answer);
+        Ok(call.data.nr.cast_unsigned())
+    }
+}

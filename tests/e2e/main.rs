@@ -25,5 +25,7 @@ mod repl;
 mod replicas;
 mod sessions;
 mod sharing;
+mod survival;
 mod systemd;
 mod table;
+mod watching;

@@ -29,6 +29,7 @@ mod replicas;
 mod rig;
 mod run;
 mod session;
+mod watch;
 
 use std::thread;
 use std::time::{Duration, Instant};

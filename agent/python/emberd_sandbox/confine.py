@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import _socket
 import os
 
 from . import native
-from .messages import CONTROL
+from .messages import CONTROL, encode
 
 WORKDIR = "/sandbox"
+_LISTENER = encode(b"listener")
 
 
 class Handles:
@@ -33,7 +35,19 @@ def confine(handles: Handles, syscall_filter: native.SeccompProgram) -> None:
     native.drop_capabilities()
     if handles.ruleset is not None:
         native.enforce_landlock(handles.ruleset)
-    native.enforce_seccomp(syscall_filter)
+    listener = native.enforce_seccomp(syscall_filter)
+    if listener is not None:
+        _hand_over(listener)
+
+
+def _hand_over(listener: int) -> None:
+    """Whoever holds the listener answers the filter's alarms, so only the agent may."""
+    control = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, CONTROL)
+    control.setblocking(True)
+    rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, listener.to_bytes(4, "little"))
+    control.sendmsg([_LISTENER], [rights])
+    control.detach()
+    os.close(listener)
 
 
 def keep_only_stdio(handles: Handles, inherited: list[int]) -> None:

@@ -7,6 +7,11 @@ import os
 
 _PR_SET_SECCOMP = 22
 _SECCOMP_MODE_FILTER = 2
+_SECCOMP = {"x86_64": 317, "aarch64": 277}[os.uname().machine]
+_SECCOMP_SET_MODE_FILTER = 1
+_SECCOMP_FILTER_FLAG_NEW_LISTENER = 8
+# The instructions that return SECCOMP_RET_USER_NOTIF, and SECCOMP_RET_ERRNO with EPERM.
+_NOTIFY, _REFUSE = bytes.fromhex("060000000000c07f"), bytes.fromhex("0600000001000500")
 _CAPABILITY_VERSION_3 = 0x20080522
 # Calls added since Linux 5.1 have one number on every architecture.
 _LANDLOCK_RESTRICT_SELF = 446
@@ -20,8 +25,18 @@ _CAPABILITY_HEADER = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
 _NO_CAPABILITIES = (ctypes.c_uint32 * 6)()
 
 
-class SeccompProgram(ctypes.Structure):
+class _Program(ctypes.Structure):
     _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
+
+
+class SeccompProgram:
+    """A filter, and the same one with its alarms turned into plain refusals."""
+
+    def __init__(self, program: bytes) -> None:
+        steps = [program[start : start + 8] for start in range(0, len(program), 8)]
+        silent = b"".join(_REFUSE if step == _NOTIFY else step for step in steps)
+        self.alarming = ctypes.byref(_Program(len(steps), program))
+        self.silent = ctypes.byref(_Program(len(steps), silent))
 
 
 def _check(result: int, action: str) -> None:
@@ -41,9 +56,15 @@ def enforce_landlock(ruleset: int) -> None:
     _check(_syscall(_LANDLOCK_RESTRICT_SELF, ruleset, 0), "enforce the Landlock rules")
 
 
-def enforce_seccomp(program: SeccompProgram) -> None:
-    result = _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.byref(program))
+def enforce_seccomp(program: SeccompProgram) -> int | None:
+    """Returns the filter's listener. gVisor has none, nor has a host whose own filter took it."""
+    flags = _SECCOMP_FILTER_FLAG_NEW_LISTENER
+    listener: int = _syscall(_SECCOMP, _SECCOMP_SET_MODE_FILTER, flags, program.alarming)
+    if listener >= 0:
+        return listener
+    result = _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, program.silent)
     _check(result, "install the seccomp filter")
+    return None
 
 
 def fork_quietly() -> int:

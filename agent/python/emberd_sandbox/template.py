@@ -22,7 +22,7 @@ def serve(interpreter: Interpreter) -> None:
     agent = _socket.socket(fileno=os.dup(0))
     _redirect_to_null(0)
     _, program, preload = messages.decode(agent.recv(_MAX_PACKET))
-    syscall_filter = native.SeccompProgram(len(program) // 8, program)
+    syscall_filter = native.SeccompProgram(program)
     try:
         _load(interpreter, preload.decode().split())
     except Exception as error:

@@ -13,6 +13,7 @@ use super::{report, stdio};
 use crate::config::{self, Sources};
 use crate::environments::{Listed, Record, Store, archive};
 use crate::json::timestamp;
+use crate::telemetry::escape;
 
 /// As much of an id as a list shows.
 const SHORT_ID: usize = 12;
@@ -82,7 +83,8 @@ fn list(store: &Store, as_json: bool) -> Result<()> {
                 "requirements": requirements, "packages": store.lock(&id)?.brief(),
             }));
         } else {
-            let asked = own.first().map_or("(refreshed)".into(), |it| it.requirements.join(", "));
+            let asked =
+                own.first().map_or("(refreshed)".into(), |it| escape(&it.requirements.join(", ")));
             writeln!(text, "{id:.SHORT_ID$}  {:>9}  {last_used}  {asked}", mebibytes(bytes))?;
         }
     }

@@ -12,6 +12,7 @@ mod env;
 mod image;
 mod manual;
 mod mcp;
+mod reload;
 mod remote;
 mod repl;
 mod report;

@@ -6,6 +6,8 @@ use std::process::ExitCode;
 
 use emberd_proto::{ClientError, Failure, FailureKind};
 
+use crate::telemetry::escape;
+
 /// The exit code for emberd's own failures, as opposed to the script's.
 const OWN_FAILURE: u8 = 125;
 /// What a shell reports for a program that wrote to a closed pipe.
@@ -45,7 +47,10 @@ pub(super) fn note(message: impl fmt::Display) {
 }
 
 fn line(text: &str) {
-    let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
+    // A message may quote a script, a file's name or a package's build.
+    let lines: String =
+        text.lines().map(|line| escape(&line.replace('\t', "    ")) + "\n").collect();
+    let _ = io::stderr().write_all(lines.as_bytes());
 }
 
 fn hint(error: &anyhow::Error) -> Option<String> {

@@ -9,11 +9,13 @@ use emberd_proto::Failure;
 use emberd_proto::socket::StopWhen;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::autostart::Starter;
 use super::config::Files;
+use super::reload::Reloader;
 use super::systemd::{self, Activation};
 use super::{compare, connect, report, stdio};
 use crate::config::{self, Loaded, Secret, Sources};
@@ -81,22 +83,24 @@ fn daemon(
         tracing::warn!(%error, "cannot raise the limit on open files");
     }
     let runtime = tokio::runtime::Runtime::new()?;
-    let result = runtime.block_on(serve(&loaded, handed_lock, activation, on_ready));
+    let result = runtime.block_on(serve(sources, &loaded, handed_lock, activation, on_ready));
     runtime.shutdown_timeout(EXIT_GRACE);
     result
 }
 
 async fn serve(
+    sources: &Sources,
     loaded: &Loaded,
     handed_lock: Option<OwnedFd>,
     activation: Activation,
     on_ready: impl FnOnce(),
 ) -> Result<()> {
     let settings = &loaded.settings;
+    let (published, watched) = watch::channel(compare::published(loaded));
     let identity = Identity {
         build: compare::build(),
         idle_exit: handed_lock.is_some().then_some(settings.idle_exit),
-        settings: compare::published(loaded),
+        settings: watched,
     };
     let has_port = handed_lock.is_none() && activation.allows_a_port(loaded);
     let lock = match handed_lock {
@@ -112,10 +116,12 @@ async fn serve(
     let url =
         port.as_ref().map(|port| port.local_addr().map(|it| format!("http://{it}"))).transpose()?;
     let stopping = stop_on_signals()?;
+    let hangups = signal(SignalKind::hangup())?;
     let socket = match activation.socket {
         Some(listener) => BoundSocket::adopt(listener, settings, lock)?,
         None => BoundSocket::bind(settings, lock)?,
     };
+    let _watching = telemetry::watch(settings)?;
 
     let mut start = pin!(Service::start(settings.clone()));
     let Some(service) = stopping.run_until_cancelled(&mut start).await else {
@@ -131,6 +137,8 @@ async fn serve(
         service.shutdown().await;
         return Err(failure.into());
     }
+    let reloader = Reloader { sources: sources.clone(), loaded: loaded.clone(), published };
+    tokio::spawn(reloader.serve(hangups, service.clone()));
     let on_ready = || {
         tracing::info!(socket = %settings.socket.display(), url, "listening");
         systemd::report(&service, stopping.clone());

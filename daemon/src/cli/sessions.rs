@@ -9,8 +9,9 @@ use emberd_proto::session::{SessionInfo, SessionReply, SessionRequest};
 use super::{connect, report, stdio};
 use crate::config::{self, Sources};
 use crate::json::SessionList;
+use crate::telemetry::escape;
 
-const HEADINGS: [&str; 6] = ["ID", "PROFILE", "STATE", "CELLS", "AGE", "IDLE"];
+const HEADINGS: [&str; 7] = ["ID", "PROFILE", "STATE", "CELLS", "AGE", "IDLE", "CPU"];
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Args {
@@ -58,7 +59,7 @@ fn row(session: &SessionInfo) -> [String; HEADINGS.len()] {
         SessionInfo { is_paused: true, .. } => ("paused", since(session.last_used)),
         _ => ("idle", since(session.last_used)),
     };
-    let (id, profile) = (session.id.clone(), session.profile.clone());
+    let (id, profile) = (escape(&session.id), escape(&session.profile));
     [
         id,
         profile,
@@ -66,6 +67,7 @@ fn row(session: &SessionInfo) -> [String; HEADINGS.len()] {
         session.execution_count.to_string(),
         since(session.created_at),
         idle,
+        format!("{:.3}", session.cpu.as_secs_f64()),
     ]
 }
 

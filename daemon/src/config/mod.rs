@@ -19,6 +19,7 @@ mod settings;
 mod table;
 #[cfg(test)]
 mod tests;
+mod watch;
 
 use std::path::PathBuf;
 
@@ -33,6 +34,7 @@ pub use policy::{Policy, Severity};
 use reader::Reader;
 pub use replicas::ReplicaSettings;
 pub use settings::*;
+pub use watch::{AlertSettings, AuditCode, AuditMode, AuditSettings, TraceSettings};
 
 /// What the command line adds to the environment and the usual files.
 #[derive(Debug, Clone, Default)]

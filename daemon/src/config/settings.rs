@@ -26,6 +26,11 @@ pub struct Settings {
     pub url: Option<String>,
     pub log_level: LevelFilter,
     pub log_format: LogFormat,
+    pub audit: super::AuditSettings,
+    pub alerts: super::AlertSettings,
+    pub traces: super::TraceSettings,
+    /// How long work may go on once the daemon is stopping.
+    pub drain_timeout: Duration,
     /// How long a daemon that a client started stays without work.
     pub idle_exit: Duration,
     /// How long a session stays without work.

@@ -20,13 +20,18 @@ use emberd_proto::link::{Channel, FromAgent, Incoming, PROXY_PORT, ToAgent, tunn
 
 use self::proxy::Proxy;
 pub use self::rules::{AllowList, Rule};
+use crate::telemetry::Incidents;
 
 /// Answers the connections that one container's agent relays, for as long as its link lasts.
-pub fn serve(allowed: &AllowList, mut incoming: Incoming<ToAgent, FromAgent>) {
+pub fn serve(
+    allowed: &AllowList,
+    mut incoming: Incoming<ToAgent, FromAgent>,
+    incidents: Arc<Incidents>,
+) {
     if allowed.is_empty() {
         return;
     }
-    let proxy = Arc::new(Proxy::new(allowed.clone()));
+    let proxy = Arc::new(Proxy::new(allowed.clone(), incidents));
     tokio::spawn(async move {
         while let Some(channel) = incoming.recv().await {
             tokio::spawn(attend(proxy.clone(), channel));

@@ -20,6 +20,7 @@ use tokio::time::{Interval, MissedTickBehavior};
 
 use super::dial::{self, Refusal, Upstream};
 use super::rules::{AllowList, Destination};
+use crate::telemetry::Incidents;
 
 /// Each refusal is a line in the log, so a program gets them no faster than this.
 const REFUSAL_PACE: Duration = Duration::from_millis(10);
@@ -31,6 +32,7 @@ const HOP_BY_HOP: [&str; 6] =
 /// One container's proxy.
 pub(super) struct Proxy {
     allowed: AllowList,
+    incidents: Arc<Incidents>,
     lookups: Arc<Semaphore>,
     refusals: tokio::sync::Mutex<Interval>,
 }
@@ -39,11 +41,12 @@ pub(super) struct Proxy {
 type Errands = Mutex<JoinSet<()>>;
 
 impl Proxy {
-    pub(super) fn new(allowed: AllowList) -> Self {
+    pub(super) fn new(allowed: AllowList, incidents: Arc<Incidents>) -> Self {
         let mut refusals = tokio::time::interval(REFUSAL_PACE);
         refusals.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
             allowed,
+            incidents,
             lookups: Semaphore::new(dial::LOOKUP_SHARE).into(),
             refusals: refusals.into(),
         }
@@ -96,6 +99,9 @@ impl Proxy {
     }
 
     async fn refuse(&self, Refusal(status, why): Refusal) -> Response<Body> {
+        if status == StatusCode::FORBIDDEN {
+            self.incidents.denied_host(&why);
+        }
         self.refusals.lock().await.tick().await;
         let result = if status.is_client_error() { "refused" } else { "failed" };
         tracing::warn!(profile = &*self.allowed.owner, result, "a sandbox's connection: {why}");

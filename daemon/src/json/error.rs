@@ -42,6 +42,10 @@ impl ErrorBody {
     pub fn new(code: &'static str, message: String) -> Self {
         Self { error: Problem { code, message, hint: None } }
     }
+
+    pub fn code_and_message(&self) -> (&'static str, &str) {
+        (self.error.code, &self.error.message)
+    }
 }
 
 impl From<Failure> for ErrorBody {

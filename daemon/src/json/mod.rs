@@ -10,6 +10,6 @@ mod time;
 pub use error::{BatchLine, ErrorBody};
 pub use parse::{parse, without_byte_order_mark};
 pub use request::{RunRequest, file_data, memory_bytes, seconds};
-pub use result::{File, RunResult};
+pub use result::{File, RunResult, Usage, milliseconds};
 pub use session::{Session, SessionList};
 pub use time::timestamp;

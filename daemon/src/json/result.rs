@@ -83,7 +83,7 @@ struct LimitHit {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]
-struct Usage {
+pub struct Usage {
     queue_ms: f64,
     wall_ms: f64,
     cpu_ms: f64,
@@ -183,7 +183,7 @@ impl From<wire::Usage> for Usage {
 }
 
 /// To the microsecond, so that the number prints short.
-fn milliseconds(duration: Duration) -> f64 {
+pub fn milliseconds(duration: Duration) -> f64 {
     (duration.as_secs_f64() * 1e6).round() / 1e3
 }
 

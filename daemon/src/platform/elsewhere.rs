@@ -48,6 +48,10 @@ pub(crate) mod syscalls {
         unreachable!("only Linux has seccomp")
     }
 
+    pub(crate) fn name(_: u32) -> Option<&'static str> {
+        None
+    }
+
     pub(crate) fn container_filter() -> Vec<u8> {
         unreachable!("only Linux has seccomp")
     }

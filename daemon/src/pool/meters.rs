@@ -1,5 +1,7 @@
 //! A pool's metrics. The handles are looked up once, so the recorder must be installed by then.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
 use emberd_proto::FailureKind;
 use emberd_proto::socket::PoolStatus;
 use metrics::{Counter, Gauge, Histogram, Label, counter, gauge, histogram};
@@ -14,10 +16,19 @@ pub(super) struct Meters {
     pub(super) pause_time: Histogram,
     pub(super) thaw_time: Histogram,
     pub(super) recycle_time: Histogram,
-    containers: [Gauge; 5],
-    queued: Gauge,
+    containers: [Share; 5],
+    queued: Share,
     destroyed: [(Reason, Counter); Reason::ALL.len()],
     refused: [(FailureKind, Counter); 2],
+}
+
+/// One pool's part of a gauge. After a reload, two pools have the same profile for a while.
+struct Share(Gauge, AtomicU32);
+
+impl Share {
+    fn set(&self, count: u32) {
+        self.0.increment(f64::from(count) - f64::from(self.1.swap(count, Relaxed)));
+    }
 }
 
 impl Meters {
@@ -35,9 +46,10 @@ impl Meters {
             pause_time: call_time("pause"),
             thaw_time: call_time("thaw"),
             recycle_time: call_time("recycle"),
-            containers: by_state(&PoolStatus::default())
-                .map(|(state, _)| gauge!("emberd_pool_containers", with("state", state))),
-            queued: gauge!("emberd_pool_queued", alone()),
+            containers: by_state(&PoolStatus::default()).map(|(state, _)| {
+                Share(gauge!("emberd_pool_containers", with("state", state)), 0.into())
+            }),
+            queued: Share(gauge!("emberd_pool_queued", alone()), 0.into()),
             destroyed: Reason::ALL.map(|reason| {
                 (reason, counter!("emberd_pool_destroyed_total", with("reason", reason.name())))
             }),

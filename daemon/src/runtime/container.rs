@@ -16,6 +16,7 @@ use tokio::time::timeout;
 use super::berths::Berths;
 use super::{Blueprint, Bounds, Launched, Room, Runtime, Sandbox, Walls};
 use crate::egress;
+use crate::telemetry::Incidents;
 
 /// Room inside the walls for the agent, the template and the kernel's own use. The agent holds a
 /// sandbox to its exact limit; the walls are what stops one that outruns it.
@@ -28,6 +29,7 @@ const ORDER_TIME: Duration = Duration::from_mins(1);
 pub type AgentChannel = link::Channel<ToAgent, FromAgent>;
 
 pub struct Container {
+    pub incidents: Arc<Incidents>,
     walls: Box<dyn Walls>,
     link: Link<ToAgent, FromAgent>,
     greeting: Greeting,
@@ -80,16 +82,19 @@ impl Container {
         let (reader, writer) = link.into_split();
         let (link, mut incoming) = Link::spawn(Side::Daemon, reader, writer);
         let (network, doorman) = (blueprint.network.clone(), berths.clone());
+        let incidents = Arc::<Incidents>::default();
+        let denials = incidents.clone();
         tokio::spawn(async move {
             if let Some(berths) = doorman
                 && let Some(channel) = incoming.recv().await
             {
                 tokio::spawn(berths.admit_runners(member, channel));
             }
-            egress::serve(&network, incoming);
+            egress::serve(&network, incoming, denials);
         });
         let processes = blueprint.container_processes(setup.nested);
         let container = Self {
+            incidents,
             walls,
             link,
             greeting,
@@ -126,7 +131,15 @@ impl Container {
     /// Has the agent do something that it answers with `done` alone.
     pub(super) async fn order(&self, operation: ToAgent, done: FromAgent) -> Result<(), Failure> {
         let (_sender, mut receiver) = self.begin(operation).await?;
-        match timeout(ORDER_TIME, receiver.recv()).await {
+        let answer = async {
+            loop {
+                match receiver.recv().await {
+                    Ok(FromAgent::Forbidden(calls)) => self.incidents.forbidden_calls(&calls),
+                    answer => return answer,
+                }
+            }
+        };
+        match timeout(ORDER_TIME, answer).await {
             Ok(Ok(answer)) if answer == done => Ok(()),
             Ok(Ok(FromAgent::Failed(failure))) => Err(Failure::internal(failure)),
             Ok(Ok(_)) => Err(Failure::internal("the agent broke the protocol")),
@@ -152,6 +165,10 @@ impl Container {
             berths.exchange(&used, spare, prepare).await?;
         } else {
             prepare.await?;
+            // What was left running may have tried something after the last answer.
+            if self.incidents.is_suspect() {
+                return Err(Failure::internal("its last sandbox raised an alert"));
+            }
             self.move_walls(Room::of(self.usual.memory_bytes)).await?;
         }
         self.stock.lock().spares.extend(spare);

@@ -9,8 +9,9 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-/// How long work may go on once the daemon is stopping, and then how long it has to wind up.
-const DRAIN_TIME: Duration = Duration::from_secs(5);
+use crate::telemetry;
+
+/// How long work that has been told to end has to wind up.
 const WIND_UP_TIME: Duration = Duration::from_secs(2);
 
 pub(super) struct Activity {
@@ -36,16 +37,21 @@ impl Default for Activity {
 impl Activity {
     pub(super) fn begin(&self) -> Result<Work<'_>, Failure> {
         let work = Work { activity: self, _token: self.tracker.token() };
-        if self.tracker.is_closed() { Err(stopping()) } else { Ok(work) }
+        self.check_open().map(|()| work)
+    }
+
+    /// Fails where no new work may begin.
+    pub(super) fn check_open(&self) -> Result<(), Failure> {
+        if self.tracker.is_closed() { Err(stopping()) } else { telemetry::check_audit() }
     }
 
     pub(super) fn idle_for(&self) -> Option<Duration> {
         self.tracker.is_empty().then(|| self.last_ended.lock().elapsed())
     }
 
-    pub(super) async fn drain(&self) {
+    pub(super) async fn drain(&self, patience: Duration) {
         self.tracker.close();
-        let _ = timeout(DRAIN_TIME, self.tracker.wait()).await;
+        let _ = timeout(patience, self.tracker.wait()).await;
         self.evicted.cancel();
         let _ = timeout(WIND_UP_TIME, self.tracker.wait()).await;
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use emberd_proto::{Failure, FailureKind, Outcome, Output, Script, Status};
 use tokio::task::{AbortHandle, JoinSet};
 
+use super::attempt::Attempt;
 use super::{Call, Caller, Service};
 use crate::config::Settings;
 
@@ -94,7 +95,11 @@ impl<I: Iterator<Item = Result<Script, Failure>>> Batch<I> {
         while self.running.len() < self.service.batch_width()
             && let Some((index, script)) = self.scripts.as_mut().and_then(Iterator::next)
         {
-            let call = script.map(|script| self.service.start_run(self.caller.clone(), script));
+            let call = script
+                .and_then(|script| {
+                    Ok(self.service.start_run(self.service.renew(&self.caller)?, script))
+                })
+                .map_err(|failure| Attempt::begin(&self.caller, "run").failed(failure));
             let verdict = async { call?.collect().await };
             self.running.insert(index, self.tasks.spawn(async move { (index, verdict.await) }));
         }

@@ -20,6 +20,7 @@ pub(super) fn vet(settings: &mut Settings) -> Result<(), Failure> {
     let private = [
         ("the daemon's socket", real(&settings.socket)),
         ("the daemon's state", real(&settings.state_dir)),
+        ("the audit log", real(&settings.audit.file)),
         ("the package store", real(&settings.packages.store)),
     ];
     for profile in settings.profiles.values_mut() {

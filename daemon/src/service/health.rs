@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::admission::Lane;
-use super::{Caller, Service};
+use super::{Arrival, Caller, Service};
+use crate::telemetry::Front;
 
 /// How long a run vouches for the daemon, or a failed probe counts against it.
 const RECENT: Duration = Duration::from_secs(5);
@@ -48,6 +49,7 @@ impl Service {
 
     /// Succeeds where a run has lately done so. Where there was none, makes one.
     pub async fn ready(self: &Arc<Self>) -> Result<(), Failure> {
+        self.activity.check_open()?;
         self.check_joined()?;
         let _alone = self.readiness.probing.lock().await;
         if let Some(evidence) = self.readiness.recent() {
@@ -59,7 +61,7 @@ impl Service {
     }
 
     async fn probe(self: &Arc<Self>) -> Result<(), Failure> {
-        let mut caller = Caller::local();
+        let mut caller = Caller::local().arriving(Arrival::connection(Front::Probe, None).into());
         caller.lane = Lane::Interactive;
         let run = self.start_run(caller, Script::new("pass")).collect();
         let why = match timeout(PROBE_TIME, run).await {

@@ -4,14 +4,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use emberd_proto::{Failure, FailureKind};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::Arrival;
 use super::admission::Lane;
 use crate::config::{KeySettings, Settings};
 use crate::pool::Owner;
+use crate::telemetry::{Front, Peer};
 
 const RATE_PERIOD: Duration = Duration::from_mins(1);
 
@@ -22,10 +24,13 @@ pub struct Caller {
     /// Where this caller's runs wait for a core.
     pub(super) lane: Lane,
     key: Option<Arc<Key>>,
+    pub(super) arrival: Arc<Arrival>,
 }
 
 #[derive(Debug)]
 struct Key {
+    /// What it was made from, so that a reload can tell whether it has changed.
+    settings: KeySettings,
     profiles: Option<Vec<String>>,
     concurrency: Option<Semaphore>,
     rate: Option<Rate>,
@@ -33,7 +38,7 @@ struct Key {
 }
 
 /// The daemon's keys, each known only by its digest.
-pub(super) struct Keys(Vec<([u8; 32], Caller)>);
+pub(super) struct Keys(RwLock<Vec<([u8; 32], Caller)>>);
 
 /// So many requests a minute, of which a whole minute's may come at once.
 #[derive(Debug)]
@@ -46,7 +51,19 @@ struct Rate {
 impl Caller {
     /// Whoever may open the daemon's socket, or reach a daemon that has no keys.
     pub fn local() -> Self {
-        Self { owner: Owner("".into()), lane: Lane::Single, key: None }
+        let arrival = Arrival::connection(Front::Socket, None).into();
+        Self { owner: Owner("".into()), lane: Lane::Single, key: None, arrival }
+    }
+
+    /// The same caller, as it has come this time.
+    #[must_use]
+    pub fn arriving(self, arrival: Arc<Arrival>) -> Self {
+        arrival.identify(&self);
+        Self { arrival, ..self }
+    }
+
+    pub fn arrival(&self) -> &Arrival {
+        &self.arrival
     }
 
     /// The same caller, with runs that give way to its others.
@@ -82,6 +99,10 @@ impl Caller {
             }
             _ => Ok(named.or(allowed.first().map(String::as_str))),
         }
+    }
+
+    fn key_settings(&self) -> Option<&KeySettings> {
+        self.key.as_ref().map(|key| &key.settings)
     }
 
     fn profiles(&self) -> Option<&[String]> {
@@ -120,6 +141,7 @@ impl Keys {
     pub(super) fn new(settings: &Settings) -> Self {
         let entry = |(name, settings): (String, KeySettings)| {
             let key = Key {
+                settings: settings.clone(),
                 profiles: settings.profiles,
                 concurrency: settings.concurrency.map(Semaphore::new),
                 rate: settings.rate.map(Rate::new),
@@ -128,16 +150,45 @@ impl Keys {
             let (owner, key) = (Owner(name.into()), Some(Arc::new(key)));
             (digest(settings.key.expose()), Caller { owner, key, ..Caller::local() })
         };
-        Self(settings.all_keys().map(entry).collect())
+        Self(settings.all_keys().map(entry).collect::<Vec<_>>().into())
+    }
+
+    /// A key that has not changed keeps what it has used up. Returns the owners that are no more.
+    pub(super) fn replace(&self, settings: &Settings) -> Vec<Owner> {
+        let (mut fresh, mut known) = (Self::new(settings).0.into_inner(), self.0.write());
+        let mut withdrawn = Vec::new();
+        for (_, old) in known.drain(..) {
+            match fresh.iter_mut().find(|(_, new)| new.owner == old.owner) {
+                Some((_, new)) if new.key_settings() == old.key_settings() => *new = old,
+                Some(_) => {}
+                None => withdrawn.push(old.owner),
+            }
+        }
+        *known = fresh;
+        withdrawn
+    }
+
+    pub(super) fn renew(&self, caller: &Caller) -> Result<Caller, Failure> {
+        let is_on_socket = !matches!(caller.arrival.peer, Some(Peer::Address(_)));
+        let current = match caller.key_settings() {
+            Some(settings) => self.holder_of(settings.key.expose().as_bytes()),
+            None => (is_on_socket || self.is_empty()).then(|| caller.clone()),
+        };
+        let current = current.filter(|current| current == caller).ok_or_else(|| {
+            Failure::new(FailureKind::Forbidden, "the daemon's keys have changed")
+                .with_hint("connect again, with a key that it has now")
+        })?;
+        Ok(Caller { key: current.key, ..caller.clone() })
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.0.read().is_empty()
     }
 
     /// The caller whose sessions are `owner`'s.
     pub(super) fn named(&self, owner: &Owner) -> Option<Caller> {
-        let callers = self.0.iter().map(|(_, caller)| caller.clone());
+        let known = self.0.read();
+        let callers = known.iter().map(|(_, caller)| caller.clone());
         callers.chain([Caller::local()]).find(|caller| caller.owner == *owner)
     }
 
@@ -145,7 +196,7 @@ impl Keys {
     pub(super) fn holder_of(&self, key: &[u8]) -> Option<Caller> {
         let offered = digest(key);
         let is_offered = |(known, _): &&([u8; 32], Caller)| bool::from(known.ct_eq(&offered));
-        self.0.iter().filter(is_offered).fold(None, |_, (_, caller)| Some(caller)).cloned()
+        self.0.read().iter().filter(is_offered).fold(None, |_, (_, caller)| Some(caller)).cloned()
     }
 }
 

@@ -2,17 +2,20 @@
 
 mod activity;
 mod admission;
+mod attempt;
 mod batch;
 mod call;
 mod cap;
 mod checks;
 mod folders;
+mod gauges;
 mod health;
 mod install;
 mod job;
 mod keys;
 mod pools;
 mod relay;
+mod reload;
 mod replicas;
 mod run;
 mod seats;
@@ -31,12 +34,14 @@ use tokio_util::sync::CancellationToken;
 
 use self::activity::Activity;
 use self::admission::Admission;
+pub use self::attempt::Arrival;
 pub use self::batch::{Batch, Verdict, check_batch_size};
 pub use self::call::{Call, Step};
 use self::health::Readiness;
 pub use self::keys::Caller;
 use self::keys::Keys;
 use self::pools::Pools;
+pub use self::reload::is_reloadable;
 use self::replicas::Replicas;
 use self::seats::Seats;
 use self::sessions::Sessions;
@@ -101,6 +106,7 @@ impl Service {
         tracing::info!(runtime, reuse, limits, python, "sandboxes are ready");
         let service = Arc::new(service);
         service.warm_up();
+        service.keep_house();
         Ok(service)
     }
 
@@ -116,9 +122,16 @@ impl Service {
         self.keys.holder_of(key)
     }
 
+    /// What a caller from the network may do now: its key may have changed since it connected.
+    pub fn renew(&self, caller: &Caller) -> Result<Caller, Failure> {
+        self.keys.renew(caller)
+    }
+
     pub fn status(&self) -> ServiceStatus {
         let mut status = self.pools.status();
-        for pool in &mut status.pools {
+        // Requests wait by name, and a pool from before a reload follows the one that replaces it.
+        for named in status.pools.chunk_by_mut(|one, other| one.profile == other.profile) {
+            let pool = &mut named[0];
             pool.queued +=
                 self.admission.waiting(&pool.profile) + self.seats.waiting(&pool.profile);
         }
@@ -132,7 +145,7 @@ impl Service {
 
     /// Refuses new work, lets what is running finish for a while, and destroys every container.
     pub async fn shutdown(&self) {
-        self.activity.drain().await;
+        self.activity.drain(self.settings().drain_timeout).await;
         self.sessions.end_all();
         self.pools.shutdown().await;
     }

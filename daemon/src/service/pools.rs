@@ -1,6 +1,5 @@
 //! A pool for each profile in use, and the probe that decides whether containers are recycled.
 
-use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::sync::Arc;
 
@@ -23,9 +22,16 @@ pub(super) struct Pools {
     shape: Shape,
     python_version: String,
     /// Each profile's Python.
-    targets: BTreeMap<String, Arc<Target>>,
+    targets: Mutex<Vec<(Profile, Arc<Target>)>>,
     /// `None` after the shutdown.
-    by_profile: Mutex<Option<BTreeMap<String, Arc<Pool<Supply>>>>>,
+    by_profile: Mutex<Option<Vec<Entry>>>,
+}
+
+/// A profile that a reload has changed is another one, though it has the same name.
+type Entry = (Profile, Arc<Pool<Supply>>);
+
+fn find<T: Clone>(entries: &[(Profile, T)], profile: &Profile) -> Option<T> {
+    entries.iter().find(|(known, _)| known == profile).map(|(_, value)| value.clone())
 }
 
 impl Pools {
@@ -54,14 +60,10 @@ impl Pools {
             capacity,
             parallel_starts: std::thread::available_parallelism().map_or(1, NonZero::get),
         };
-        let targets = settings.profiles.values().map(|profile| {
-            let blueprint = supply::bare_blueprint(profile, recycles);
-            (profile.name.clone(), Arc::new(environments.target(runtime.clone(), blueprint)))
-        });
         let pools = Self {
             python_version: first.python_version().to_owned(),
-            targets: targets.collect(),
-            by_profile: Some(BTreeMap::new()).into(),
+            targets: Mutex::default(),
+            by_profile: Some(Vec::new()).into(),
             runtime,
             environments,
             shape,
@@ -80,16 +82,23 @@ impl Pools {
         profile: &Profile,
         events: &mpsc::Sender<Event>,
     ) -> Result<Arc<Pool<Supply>>, Failure> {
-        let running = self.by_profile.lock().as_ref().and_then(|it| it.get(&profile.name).cloned());
+        let running = self.by_profile.lock().as_ref().and_then(|it| find(it, profile));
         if let Some(pool) = running
             && pool.lifecycle().base().is_none_or(|base| self.environments.is_current(&base))
         {
             return Ok(pool);
         }
+        self.open(profile, self.base(profile, events).await?, None)
+    }
+
+    async fn base(
+        &self,
+        profile: &Profile,
+        events: &mpsc::Sender<Event>,
+    ) -> Result<Option<Arc<Environment>>, Failure> {
         // No key has this name, so no key's builds go first.
         let operator = Owner("the operator".into());
-        let base = self.extend(&operator, profile, None, &profile.packages, events).await?;
-        self.open(profile, base, None)
+        self.extend(&operator, profile, None, &profile.packages, events).await
     }
 
     /// The environment of `profile` that is `base` with `added`.
@@ -104,11 +113,54 @@ impl Pools {
         if added.is_empty() {
             return Ok(base);
         }
-        self.environments.get(owner, self.target(profile), base, added, events).await.map(Some)
+        self.environments.get(owner, &self.target(profile), base, added, events).await.map(Some)
     }
 
-    pub(super) fn target(&self, profile: &Profile) -> &Arc<Target> {
-        &self.targets[&profile.name]
+    pub(super) fn target(&self, profile: &Profile) -> Arc<Target> {
+        let mut targets = self.targets.lock();
+        find(&targets, profile).unwrap_or_else(|| {
+            let blueprint = supply::bare_blueprint(profile, self.shape.recycles);
+            let target = Arc::new(self.environments.target(self.runtime.clone(), blueprint));
+            targets.push((profile.clone(), target.clone()));
+            target
+        })
+    }
+
+    pub(super) fn is_open(&self, name: &str) -> bool {
+        self.by_profile.lock().iter().flatten().any(|(profile, _)| profile.name == name)
+    }
+
+    /// Proves that a container of `profile` can start.
+    pub(super) async fn try_out(&self, profile: &Profile) -> Result<(), Failure> {
+        let (unheard, _) = mpsc::channel(1);
+        let base = self.base(profile, &unheard).await?;
+        self.supply(profile, base).start().await?.destroy().await;
+        Ok(())
+    }
+
+    /// Closes the pools of profiles that `settings` no longer have, once nobody uses them.
+    pub(super) async fn retire_outdated(&self, settings: &Settings) {
+        // The names of emberd's own profiles start with a dot.
+        let is_current = |profile: &Profile| {
+            profile.name.starts_with('.') || settings.profiles.get(&profile.name) == Some(profile)
+        };
+        self.targets.lock().retain(|(profile, _)| is_current(profile));
+        let is_spent = |(profile, pool): &mut Entry| {
+            !is_current(profile) && Arc::strong_count(pool) == 1 && pool.status().busy == 0
+        };
+        let spent: Vec<Entry> = self
+            .by_profile
+            .lock()
+            .iter_mut()
+            .flat_map(|all| all.extract_if(.., is_spent))
+            .collect();
+        join_all(spent.iter().map(|(_, pool)| pool.shutdown())).await;
+    }
+
+    fn supply(&self, profile: &Profile, base: Option<Arc<Environment>>) -> Supply {
+        let Shape { recycles, capacity, .. } = self.shape;
+        let blueprint = Blueprint { capacity, ..supply::blueprint(profile, recycles) };
+        Supply::new(self.runtime.clone(), self.environments.clone(), blueprint, base)
     }
 
     fn open(
@@ -118,16 +170,17 @@ impl Pools {
         first: Option<Furnished>,
     ) -> Result<Arc<Pool<Supply>>, Failure> {
         let mut pools = self.by_profile.lock();
-        let entry = pools.as_mut().ok_or_else(activity::stopping)?.entry(profile.name.clone());
-        let pool = entry.or_insert_with(|| {
-            let Shape { recycles, capacity, .. } = self.shape;
-            let blueprint = Blueprint { capacity, ..supply::blueprint(profile, recycles) };
-            let (runtime, environments) = (self.runtime.clone(), self.environments.clone());
-            let supply = Supply::new(runtime, environments, blueprint, base.clone());
-            Arc::new(Pool::new(profile.name.clone(), supply, self.shape, first))
+        let pools = pools.as_mut().ok_or_else(activity::stopping)?;
+        let pool = find(pools, profile).unwrap_or_else(|| {
+            let supply = self.supply(profile, base.clone());
+            let pool = Arc::new(Pool::new(profile.name.clone(), supply, self.shape, first));
+            // Ahead of any older one of its name.
+            let place = pools.partition_point(|(other, _)| other.name < profile.name);
+            pools.insert(place, (profile.clone(), pool.clone()));
+            pool
         });
         pool.lifecycle().set_base(base);
-        Ok(pool.clone())
+        Ok(pool)
     }
 
     pub(super) fn status(&self) -> ServiceStatus {
@@ -142,7 +195,7 @@ impl Pools {
             reuse: reuse.name().to_owned(),
             limits: self.runtime.limiter().to_owned(),
             python_version: self.python_version.clone(),
-            pools: pools.iter().flat_map(BTreeMap::values).map(|pool| pool.status()).collect(),
+            pools: pools.iter().flatten().map(|(_, pool)| pool.status()).collect(),
         }
     }
 
@@ -153,7 +206,7 @@ impl Pools {
     pub(super) async fn shutdown(&self) {
         self.environments.stop().await;
         let pools = self.by_profile.lock().take().unwrap_or_default();
-        join_all(pools.values().map(|pool| pool.shutdown())).await;
+        join_all(pools.iter().map(|(_, pool)| pool.shutdown())).await;
         sweep(&*self.runtime).await;
     }
 }

@@ -17,6 +17,7 @@ use super::admission::Place;
 use super::cap::Cap;
 use crate::config::Limits;
 use crate::runtime::Sandbox;
+use crate::telemetry::Incidents;
 
 /// How long past its time limit an agent may take to say so, before the daemon stops believing it.
 const GRACE: Duration = Duration::from_secs(8);
@@ -89,7 +90,7 @@ pub(super) async fn relay(
     let ending = tokio::select! {
         biased;
         () = send_input => unreachable!("it never completes"),
-        ending = delivery.receive(receiver) => ending,
+        ending = delivery.receive(receiver, &container.incidents) => ending,
     };
     let (answer, is_sound) = match ending {
         Ending::Finished(report) => (Ok(report), true),
@@ -187,7 +188,11 @@ impl<'a> Delivery<'a> {
         }
     }
 
-    async fn receive(&mut self, mut receiver: link::Receiver<FromAgent>) -> Ending {
+    async fn receive(
+        &mut self,
+        mut receiver: link::Receiver<FromAgent>,
+        incidents: &Incidents,
+    ) -> Ending {
         // A stream of messages that never runs dry would keep a timer alone from firing.
         while let Ok(message) = timeout_at(self.deadline, self.next(&mut receiver)).await
             && Instant::now() < self.deadline
@@ -200,6 +205,7 @@ impl<'a> Delivery<'a> {
                     self.terms.set_computing(true);
                 }
                 Ok(FromAgent::Computing(is_computing)) => self.terms.set_computing(is_computing),
+                Ok(FromAgent::Forbidden(calls)) => incidents.forbidden_calls(&calls),
                 Ok(FromAgent::Event(event)) => match self.vet(event) {
                     Ok(event) => self.send(event).await,
                     Err(why) => return Ending::Broken(format!("its agent sent {why}")),

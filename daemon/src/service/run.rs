@@ -5,6 +5,7 @@ use std::time::Instant;
 use emberd_proto::link::ToAgent;
 use emberd_proto::{Failure, Outcome, RunRequest, Status};
 
+use super::attempt::Attempt;
 use super::checks::Wishes;
 use super::install::Needs;
 use super::relay::{Relayed, Terms, relay};
@@ -19,13 +20,12 @@ impl Service {
         request: RunRequest,
         exchange: Exchange,
     ) -> Result<Outcome, Failure> {
-        let request_id = uuid::Uuid::new_v4().simple().to_string();
-        let answer = self.perform(caller, request, exchange).await;
-        record(&request_id, answer.as_ref());
+        let mut attempt = Attempt::of_run(caller, &request);
+        let answer = self.perform(caller, request, exchange, &mut attempt).await;
         if answer.as_ref().is_ok_and(|outcome| outcome.status == Status::Ok) {
             self.readiness.record(Ok(()));
         }
-        answer.map(|outcome| Outcome { request_id, ..outcome })
+        attempt.end_run(answer)
     }
 
     async fn perform(
@@ -33,10 +33,12 @@ impl Service {
         caller: &Caller,
         request: RunRequest,
         exchange: Exchange,
+        attempt: &mut Attempt,
     ) -> Result<Outcome, Failure> {
         let _work = self.activity.begin()?;
         let settings = self.settings();
         let profile = job::profile(&settings, caller.profile(request.profile.as_deref())?)?;
+        attempt.set_profile(&profile.name);
         let uncapped_output = request.uncapped_output;
         let needs = Needs::of(&request)?;
         let wishes = Wishes { format: request.format, lint: request.lint };
@@ -93,25 +95,13 @@ impl Service {
         let Relayed { answer, is_sound } =
             relay(&container, operation, &terms, exchange, &self.activity.evicted).await;
         let ran_out = matches!(&answer, Ok(report) if report.outcome.status == Status::MemoryLimit);
-        if is_sound && (!ran_out || container.has_own_cgroup()) {
+        attempt.claim(&container.incidents);
+        let is_spoiled = ran_out && !container.has_own_cgroup();
+        if is_sound && !is_spoiled && !container.incidents.is_suspect() {
             container.release();
         }
         let mut outcome = checked.annotate(answer?.outcome);
         outcome.usage.queue = queue;
         Ok(outcome)
-    }
-}
-
-pub(super) fn record(request_id: &str, answer: Result<&Outcome, &Failure>) {
-    match answer {
-        Ok(Outcome { status, usage, .. }) => {
-            metrics::counter!("emberd_runs_total", "status" => status.name()).increment(1);
-            metrics::histogram!("emberd_run_seconds").record(usage.wall);
-            tracing::debug!(request_id, status = status.name(), ?usage, "a run finished");
-        }
-        Err(failure) => {
-            metrics::counter!("emberd_failures_total", "kind" => failure.kind.name()).increment(1);
-            tracing::info!(request_id, kind = failure.kind.name(), "a run failed: {failure}");
-        }
     }
 }

@@ -253,6 +253,8 @@ pub enum FromAgent {
     /// Asks that the runner with this id in the container be moved into a sandbox's cgroup. These
     /// come on the first channel that a shared container's agent opens.
     Admit(SandboxId, u32),
+    /// The numbers of the calls that raise an alarm, where the sandbox has tried some.
+    Forbidden(Vec<u32>),
 }
 
 /// How an operation ended.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use axum::extract::Request;
 use axum::{Router, middleware};
 use emberd_proto::Failure;
+use futures_util::TryFutureExt;
 use hyper::server::conn::http1;
 use hyper::service::{Service as _, service_fn};
 use hyper::upgrade::Upgraded;
@@ -21,9 +22,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::error::ErrorBody;
 use super::patient::{Patient, STALL_TIME};
+use super::reception::Reception;
 use super::routes::frames::Handover;
 use super::{gate, table};
-use crate::service::{Caller, Service};
+use crate::service::{Arrival, Caller, Service};
+use crate::telemetry::{Ending, Front, Peer};
 
 const MAX_HEADER_BYTES: usize = 64 << 10;
 /// The kernel lowers this to `net.core.somaxconn`.
@@ -82,14 +85,15 @@ impl Api {
     pub async fn attend(
         &self,
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-        transport: Transport,
+        (transport, peer): (Transport, Option<Peer>),
         stopping: &CancellationToken,
     ) -> Option<(TokioIo<Upgraded>, Caller)> {
         let handover = Handover::default();
         let answer = service_fn(|mut request: Request<_>| {
             request.extensions_mut().insert(transport);
             request.extensions_mut().insert(handover.clone());
-            self.0.call(request)
+            let reception = Reception::begin(&mut request, peer);
+            self.0.call(request).map_ok(|response| reception.end(response))
         });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
@@ -102,7 +106,14 @@ impl Api {
             let _ = connection.await;
             return None;
         };
-        ended.inspect_err(|error| tracing::debug!(%error, "an HTTP connection ended")).ok()?;
+        if let Err(error) = ended {
+            tracing::debug!(%error, "an HTTP connection ended");
+            if error.is_parse() {
+                let ending = Ending::Failed { code: "protocol", message: error.to_string() };
+                Arrival::connection(Front::Http, peer).end_early("connection", ending);
+            }
+            return None;
+        }
         handover.take().await
     }
 }

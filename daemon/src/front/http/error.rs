@@ -1,11 +1,13 @@
 //! Refusals and faults, as statuses and JSON.
 
-use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use emberd_proto::{Failure, FailureKind};
 
+use super::reception::Refusal;
 pub(super) use crate::json::ErrorBody;
+use crate::telemetry::excerpt;
 
 pub(super) type Result<T, E = ApiError> = std::result::Result<T, E>;
 
@@ -47,7 +49,9 @@ impl From<Failure> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut response = (self.status, Json(self.body)).into_response();
+        let (code, message) = self.body.code_and_message();
+        let refusal = Extension(Refusal(code, excerpt(message)));
+        let mut response = (self.status, refusal, Json(self.body)).into_response();
         let (name, value) = match self.status {
             StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
             StatusCode::TOO_MANY_REQUESTS | StatusCode::GATEWAY_TIMEOUT => {

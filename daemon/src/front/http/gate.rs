@@ -30,8 +30,8 @@ pub(super) async fn check(
         check_host(headers)?;
         Some(Caller::local())
     };
-    if let Some(caller) = caller {
-        request.extensions_mut().insert(caller);
+    if let Some((caller, arrival)) = caller.zip(request.extensions_mut().remove()) {
+        request.extensions_mut().insert(caller.arriving(arrival));
     }
     Ok(next.run(request).await)
 }

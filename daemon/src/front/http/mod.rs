@@ -9,6 +9,7 @@ mod error;
 mod gate;
 mod openapi;
 mod patient;
+mod reception;
 mod routes;
 mod stream;
 mod table;

@@ -50,6 +50,13 @@ impl Direct {
     }
 }
 
+/// Records a tool's call that was refused before it reached the service. Only one over HTTP can be.
+pub(super) fn note_refusal(extensions: &Extensions, tool: &str, why: &Failure) {
+    if let Some(caller) = extensions.get::<Parts>().and_then(|it| it.extensions.get::<Caller>()) {
+        caller.arrival().end_early(tool, why.into());
+    }
+}
+
 #[async_trait]
 impl Backend for Direct {
     async fn session(

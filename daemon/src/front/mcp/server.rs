@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use emberd_proto::Failure;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, Implementation, ListResourceTemplatesResult,
     ListResourcesResult, ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams,
@@ -21,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use super::call::Call;
 use super::catalog::Catalog;
 use super::connection::{Change, Connection};
-use super::http::Direct;
+use super::http::{Direct, note_refusal};
 use super::reply::Reply;
 use super::{Backend, resources, tools};
 use crate::service::Service;
@@ -125,8 +126,11 @@ impl ServerHandler for Server {
         let work = tools::call(&call, &request.name, request.arguments.unwrap_or_default());
         let Some(answer) = call.progress.report_during(&context, work).await else {
             let message = format!("there is no tool {:.100}; list the tools", request.name);
+            note_refusal(&context.extensions, &request.name, &Failure::invalid(&message));
             return Err(ErrorData::invalid_params(message, None));
         };
+        let answer =
+            answer.inspect_err(|why| note_refusal(&context.extensions, &request.name, why));
         Ok(answer.unwrap_or_else(Reply::from).with_notice(call.notice.get()).into_result().into())
     }
 

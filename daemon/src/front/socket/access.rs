@@ -10,6 +10,7 @@ use nix::unistd::{Group, geteuid};
 use tokio::net::UnixStream;
 
 use crate::platform::other_groups;
+use crate::telemetry::Peer;
 
 /// What a client is to the daemon.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -32,6 +33,10 @@ pub(super) fn role_of(peer: &UnixStream, group: Option<u32>) -> io::Result<Optio
     let Some(group) = group else { return Ok(None) };
     let is_member = credentials.gid() == group || other_groups(peer)?.contains(&group);
     Ok(is_member.then_some(Role::Member))
+}
+
+pub(super) fn peer(stream: &UnixStream) -> Option<Peer> {
+    stream.peer_cred().ok().map(|credentials| Peer::User(credentials.uid()))
 }
 
 pub(super) fn is_trusted(uid: u32) -> bool {

@@ -1,5 +1,7 @@
 //! One client's requests, one after another.
 
+use std::sync::Arc;
+
 use emberd_proto::handshake::MAGIC;
 use emberd_proto::socket::{ClientFrame, ServerFrame};
 use emberd_proto::{Failure, FailureKind};
@@ -7,47 +9,61 @@ use tokio::io::{self, AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use super::access::Role;
+use super::access::{self, Role};
 use super::relay::relay;
 use super::server::Daemon;
 use super::wire::{HANDSHAKE_TIME, Hangup, Wire};
 use crate::front::http::Transport;
-use crate::service::{Caller, Tether};
+use crate::service::{Arrival, Caller, Tether};
+use crate::telemetry::{Ending, Front, Peer};
 
 /// Answers a client until it leaves. Returns the connection of one that has stopped the daemon,
 /// since it takes the close to mean that the daemon is gone.
 pub(super) async fn attend(daemon: &Daemon, stream: UnixStream, role: Role) -> Option<Wire> {
+    let peer = access::peer(&stream);
     let (mut reader, writer) = stream.into_split();
     let first = timeout(HANDSHAKE_TIME, reader.read_u8()).await.ok()?.ok()?;
     let reader = std::io::Cursor::new([first]).chain(reader);
     if first != MAGIC[0] {
-        attend_http(daemon, io::join(reader, writer), Transport::Socket).await;
+        attend_http(daemon, io::join(reader, writer), (Transport::Socket, peer)).await;
         return None;
     }
-    Box::pin(converse(daemon, Wire::open(reader, writer).await?, role, Caller::local())).await
+    let greeted = Wire::open(reader, writer).await;
+    Box::pin(converse(daemon, greeted, role, (Caller::local(), peer))).await
 }
 
 /// Answers a client that speaks HTTP, and goes on in frames if it switches to them.
 pub(super) async fn attend_http(
     daemon: &Daemon,
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    transport: Transport,
+    (transport, peer): (Transport, Option<Peer>),
 ) {
-    let Some((stream, caller)) = daemon.api.attend(stream, transport, &daemon.stopping).await
+    let Some((stream, caller)) =
+        daemon.api.attend(stream, (transport, peer), &daemon.drained).await
     else {
         return;
     };
     let (reader, writer) = io::split(stream);
-    if let Some(wire) = Wire::open(reader, writer).await {
-        // Boxed, so that the many connections that never switch stay small.
-        Box::pin(converse(daemon, wire, Role::Remote, caller)).await;
-    }
+    let greeted = Wire::open(reader, writer).await;
+    // Boxed, so that the many connections that never switch stay small.
+    Box::pin(converse(daemon, greeted, Role::Remote, (caller, peer))).await;
 }
 
-async fn converse(daemon: &Daemon, wire: Wire, role: Role, caller: Caller) -> Option<Wire> {
+async fn converse(
+    daemon: &Daemon,
+    greeted: Result<Wire, Failure>,
+    role: Role,
+    (caller, peer): (Caller, Option<Peer>),
+) -> Option<Wire> {
+    let arrival = Arc::new(Arrival::connection(Front::Socket, peer));
+    let caller = caller.arriving(arrival.clone());
+    let wire = greeted.inspect_err(|why| arrival.end_early("connection", why.into())).ok()?;
     let mut connection = Connection { daemon, wire, role, caller, tether: None, stopper: false };
     while !connection.stopper {
         if let Err(hangup) = connection.serve_request().await {
+            if let Hangup::Refused(why @ Failure { kind: FailureKind::Protocol, .. }) = &hangup {
+                arrival.end_early("connection", why.into());
+            }
             connection.wire.close(hangup).await;
             return None;
         }
@@ -73,7 +89,17 @@ impl Connection<'_> {
             }
             request = self.wire.inbound.next_request() => request?,
         };
+        self.caller = self.daemon.service.renew(&self.caller).map_err(|why| {
+            self.caller.arrival().end_early("connection", (&why).into());
+            Hangup::Refused(why)
+        })?;
+        let is_stop = matches!(request, ClientFrame::Stop(_));
         let last = self.answer(request).await?.unwrap_or_else(ServerFrame::Failed);
+        if is_stop {
+            let ending =
+                if let ServerFrame::Failed(why) = &last { why.into() } else { Ending::Done };
+            self.caller.arrival().end_early("stop", ending);
+        }
         self.wire.finish(&last).await
     }
 

@@ -10,6 +10,7 @@ use emberd_proto::socket::{DaemonStatus, ServerFrame, StopWhen};
 use emberd_proto::{Failure, FailureKind, codec, handshake};
 use futures_util::future::join_all;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -17,7 +18,8 @@ use tokio_util::task::TaskTracker;
 use super::listener::SocketFile;
 use super::{BoundSocket, access, connection};
 use crate::front::http::{self, Api, Transport};
-use crate::service::Service;
+use crate::service::{Arrival, Service};
+use crate::telemetry::{Front, Peer};
 
 const MAX_CONNECTIONS: usize = 1024;
 const MAX_TCP_CONNECTIONS: usize = 16_384;
@@ -32,13 +34,16 @@ pub struct Identity {
     pub build: String,
     /// Set where a client started the daemon: how long it outlives its last work.
     pub idle_exit: Option<Duration>,
-    pub settings: Vec<(String, String)>,
+    /// A reload changes them.
+    pub settings: watch::Receiver<Vec<(String, String)>>,
 }
 
 /// What all connections share.
 pub(super) struct Daemon {
     pub(super) service: Arc<Service>,
     pub(super) stopping: CancellationToken,
+    /// Until then HTTP is answered, so that whoever asks learns that the daemon is stopping.
+    pub(super) drained: CancellationToken,
     pub(super) api: Api,
     http_address: Option<SocketAddr>,
     identity: Identity,
@@ -62,6 +67,7 @@ pub async fn serve(
         http_address: port.as_ref().and_then(|port| port.local_addr().ok()),
         service,
         stopping,
+        drained: CancellationToken::new(),
         identity,
         started: Instant::now(),
         connections: TaskTracker::new(),
@@ -76,14 +82,20 @@ pub async fn serve(
         }
     };
     on_ready();
+    let mut accept_tcp = Box::pin(daemon.accept_tcp(port));
     tokio::select! {
         () = daemon.stopping.cancelled() => {}
         () = daemon.accept(listener, file.group) => {}
-        () = daemon.accept_tcp(port) => {}
+        () = &mut accept_tcp => {}
         () = daemon.unwanted(&file) => daemon.stopping.cancel(),
     }
     tracing::info!("stopping");
-    daemon.service.shutdown().await;
+    tokio::select! {
+        biased;
+        () = daemon.service.shutdown() => {}
+        () = accept_tcp => unreachable!("it never completes"),
+    }
+    daemon.drained.cancel();
     let closed = [&daemon.connections, &daemon.tcp_connections].map(|connections| {
         connections.close();
         connections.wait()
@@ -106,19 +118,22 @@ impl Daemon {
         let Some(listener) = listener else { return pending().await };
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => self.admit_tcp(stream),
+                Ok((stream, address)) => self.admit_tcp(stream, Some(Peer::Address(address))),
                 Err(error) => back_off(error).await,
             }
         }
     }
 
-    fn admit_tcp(self: &Arc<Self>, stream: TcpStream) {
+    fn admit_tcp(self: &Arc<Self>, stream: TcpStream, peer: Option<Peer>) {
         if self.tcp_connections.len() >= MAX_TCP_CONNECTIONS {
             let why = format!("the limit of {MAX_TCP_CONNECTIONS} connections was reached");
-            return http::turn_away(stream, Failure::unavailable(why));
+            let failure = Failure::unavailable(why);
+            Arrival::connection(Front::Http, peer).end_early("connection", (&failure).into());
+            return http::turn_away(stream, failure);
         }
         let daemon = self.clone();
-        let attend = async move { connection::attend_http(&daemon, stream, Transport::Tcp).await };
+        let attend =
+            async move { connection::attend_http(&daemon, stream, (Transport::Tcp, peer)).await };
         self.tcp_connections.spawn(attend);
     }
 
@@ -178,7 +193,7 @@ impl Daemon {
             reuse: status.reuse,
             limits: status.limits,
             python_version: status.python_version,
-            settings: self.identity.settings.clone(),
+            settings: self.identity.settings.borrow().clone(),
             pools: status.pools,
             http_address: self.http_address.map(|address| address.to_string()),
             batch_width: self.service.batch_width().try_into().unwrap_or(u32::MAX),
@@ -194,6 +209,8 @@ async fn back_off(error: io::Error) {
 /// Refuses a client without waiting for it: a new socket has room for these few bytes.
 fn turn_away(stream: UnixStream, failure: Failure) {
     tracing::debug!(reason = failure.message, "refusing a connection");
+    let arrival = Arrival::connection(Front::Socket, access::peer(&stream));
+    arrival.end_early("connection", (&failure).into());
     if let (Ok(mut stream), Ok(frame)) =
         (stream.into_std(), codec::encode(&ServerFrame::Failed(failure)))
     {

@@ -47,7 +47,7 @@ impl Wire {
     pub(super) async fn open(
         reader: impl AsyncRead + Send + Unpin + 'static,
         writer: impl AsyncWrite + Send + Unpin + 'static,
-    ) -> Option<Self> {
+    ) -> Result<Self, Failure> {
         let mut stream = tokio::io::join(reader, writer);
         let greeted = timeout(HANDSHAKE_TIME, handshake::exchange(&mut stream)).await;
         let (reader, writer) = stream.into_inner();
@@ -57,7 +57,7 @@ impl Wire {
             outbound: Outbound { writer, unsent: Vec::new(), sent: 0, stall: Stall::default() },
         };
         let why = match greeted {
-            Ok(Ok(_version)) => return Some(wire),
+            Ok(Ok(_version)) => return Ok(wire),
             Ok(Err(HandshakeError::Io(_))) => "the greeting was cut short".to_owned(),
             Ok(Err(HandshakeError::NotEmberd)) => "the greeting is not emberd's".to_owned(),
             Ok(Err(HandshakeError::NoCommonVersion(theirs))) => {
@@ -65,8 +65,9 @@ impl Wire {
             }
             Err(_) => format!("no greeting came within {HANDSHAKE_TIME:?}"),
         };
-        wire.close(Hangup::protocol(why)).await;
-        None
+        let failure = Failure::new(FailureKind::Protocol, why);
+        wire.close(Hangup::Refused(failure.clone())).await;
+        Err(failure)
     }
 
     /// Sends what is queued, and the frame that ends a request.
@@ -209,7 +210,7 @@ mod tests {
 
     async fn open(stream: UnixStream) -> Option<Wire> {
         let (reader, writer) = stream.into_split();
-        Wire::open(reader, writer).await
+        Wire::open(reader, writer).await.ok()
     }
 
     /// A wire and its client, with the clock stopped once they have met.

@@ -2,6 +2,7 @@
 
 mod connection;
 mod hardening;
+mod leftovers;
 mod podman;
 mod walls;
 
@@ -33,6 +34,7 @@ const SOCKET_LABEL: &str = "emberd.socket";
 const PING_TIME: Duration = Duration::from_secs(5);
 
 pub(super) struct Engine {
+    leftovers: leftovers::Leftovers,
     connection: Connection,
     home: Arc<Home>,
     /// The profile under which a container may nest namespaces, as this engine takes it.
@@ -89,6 +91,7 @@ impl Engine {
         let env = config.env.unwrap_or_default();
         let path = env.iter().find_map(|variable| variable.strip_prefix("PATH="));
         Ok(Self {
+            leftovers: leftovers::Leftovers::new(connection.api.clone()),
             connection,
             home,
             seccomp,

@@ -11,12 +11,15 @@ use async_trait::async_trait;
 use bollard::Docker;
 use bollard::errors::Error::DockerResponseServerError;
 use bollard::models::{ContainerUpdateBody, HostConfig};
-use bollard::query_parameters::{LogsOptionsBuilder, RemoveContainerOptionsBuilder};
+use bollard::query_parameters::{
+    CreateContainerOptionsBuilder, LogsOptionsBuilder, RemoveContainerOptionsBuilder,
+};
 use emberd_proto::Failure;
 use futures_util::StreamExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 
+use super::leftovers::Leftovers;
 use super::podman::Podman;
 use super::{Connection, Engine, hardening};
 use crate::runtime::{Blueprint, Bounds, Runtime, Walls};
@@ -28,6 +31,7 @@ pub(super) struct EngineWalls {
     podman: Option<Podman>,
     id: String,
     is_gvisor: bool,
+    leftovers: Leftovers,
 }
 
 /// Makes and starts a container, and waits for its agent to connect.
@@ -40,13 +44,17 @@ pub(super) async fn start(
     let request = hardening::request(engine, blueprint, memory_bytes, &door.path);
     let asked = request.host_config.clone().unwrap_or_default();
     let Connection { api, podman, .. } = engine.connection.clone();
-    let created = api.create_container(None, request).await;
+    // Where the answer is lost, the name is all that we know it by.
+    let name = format!("emberd-{}", uuid::Uuid::new_v4().simple());
+    let options = CreateContainerOptionsBuilder::new().name(&name).build();
+    let created = api.create_container(Some(options), request).await;
+    let created = created.inspect_err(|_| engine.leftovers.add(&name));
     let id = created.map_err(|error| explain(engine, &error.into()))?.id;
-    let walls = EngineWalls { api, podman, id, is_gvisor: engine.uses_gvisor(blueprint) };
+    let (is_gvisor, leftovers) = (engine.uses_gvisor(blueprint), engine.leftovers.clone());
+    let walls = EngineWalls { api, podman, id, is_gvisor, leftovers };
     match walls.meet_agent(&asked, &door).await {
         Ok(link) => Ok((walls, link)),
         Err(error) => {
-            // What cannot be removed now has our label, and goes with the next sweep.
             let _ = walls.destroy().await;
             Err(explain(engine, &error))
         }
@@ -153,7 +161,7 @@ impl Walls for EngineWalls {
     }
 
     async fn destroy(&self) -> Result<()> {
-        remove(&self.api, &self.id).await
+        remove(&self.api, &self.id).await.inspect_err(|_| self.leftovers.add(&self.id))
     }
 }
 

@@ -22,7 +22,9 @@ use super::link::Link;
 use super::peer::LINK_IDLE;
 use super::route::{Leave, Router};
 use crate::pool::Owner;
+use crate::service::attempt::{Arrival, Attempt};
 use crate::service::{Exchange, Service};
+use crate::telemetry::Front;
 
 /// Connections that have yet to prove themselves. Further ones wait in the kernel.
 const MAX_STRANGERS: usize = 256;
@@ -92,7 +94,10 @@ async fn serve(
     };
     match (Router { service, replicas, caller }).leave(&request).await {
         Ok(Leave::Granted(_claim)) => {
-            FromPeer::Reply(service.session_here(caller, request, exchange).await)
+            let caller = caller.clone().arriving(Arrival::connection(Front::Replica, None).into());
+            let mut attempt = Attempt::of_session(&caller, &request);
+            let answer = service.session_here(&caller, request, exchange, &mut attempt).await;
+            FromPeer::Reply(attempt.end_session(answer))
         }
         Ok(Leave::Declined) => FromPeer::Declined,
         Err(failure) => FromPeer::Reply(Err(failure)),

@@ -27,6 +27,7 @@ use self::claims::Claims;
 use self::members::Members;
 use self::peer::Me;
 use self::route::Router;
+use super::attempt::Attempt;
 use super::{Caller, Exchange, Service};
 
 pub(super) struct Replicas {
@@ -65,12 +66,18 @@ impl Service {
         request: SessionRequest,
         exchange: Exchange,
     ) -> Result<SessionReply, Failure> {
-        // Both are boxed, so that a connection that never has a session carries no room for one.
-        let Some(replicas) = self.replicas.get() else {
-            return Box::pin(self.session_here(caller, request, exchange)).await;
-        };
-        let _work = self.activity.begin()?;
-        Box::pin(Router { service: self, replicas, caller }.serve(request, exchange)).await
+        let mut attempt = Attempt::of_session(caller, &request);
+        // Boxed, so that a connection that never has a session carries no room for one.
+        let answer = Box::pin(async {
+            let Some(replicas) = self.replicas.get() else {
+                return self.session_here(caller, request, exchange, &mut attempt).await;
+            };
+            let _work = self.activity.begin()?;
+            let router = Router { service: self, replicas, caller };
+            Box::pin(router.serve(request, exchange, &mut attempt)).await
+        })
+        .await;
+        attempt.end_session(answer)
     }
 
     /// Fails while this replica cannot know who the others are.

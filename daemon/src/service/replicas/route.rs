@@ -16,6 +16,7 @@ use super::members::{Member, View};
 use super::peer::out_of_reach;
 use super::{Replicas, id};
 use crate::pool::Owner;
+use crate::service::attempt::Attempt;
 use crate::service::sessions::check_id;
 use crate::service::{Caller, Exchange, Service};
 
@@ -45,6 +46,7 @@ impl<'a> Router<'a> {
         &self,
         asked: SessionRequest,
         mut exchange: Exchange,
+        record: &mut Attempt,
     ) -> Result<SessionReply, Failure> {
         if let SessionRequest::List { include_ended } = asked {
             return self.list(include_ended).await;
@@ -54,7 +56,10 @@ impl<'a> Router<'a> {
             match self.home(&mut request).await? {
                 Home::Here => {
                     if let Leave::Granted(_claim) = self.leave(&request).await? {
-                        return self.service.session_here(self.caller, request, exchange).await;
+                        return self
+                            .service
+                            .session_here(self.caller, request, exchange, record)
+                            .await;
                     }
                 }
                 Home::There(member) => {

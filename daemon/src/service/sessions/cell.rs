@@ -11,30 +11,17 @@ use tokio_util::sync::CancellationToken;
 use super::magics;
 use super::session::{End, Session, Visit};
 use crate::service::admission::{Lane, Place};
+use crate::service::attempt::Attempt;
 use crate::service::relay::{Relayed, Terms, relay};
-use crate::service::{Caller, Exchange, Service, job, run};
+use crate::service::{Caller, Exchange, Service, job};
 
 impl Service {
     pub(super) async fn execute(
         &self,
         caller: &Caller,
         cell: Cell,
-        exchange: Exchange,
-    ) -> Result<CellOutcome, Failure> {
-        let request_id = uuid::Uuid::new_v4().simple().to_string();
-        let mut answer = self.take_turn(caller, cell, exchange).await;
-        run::record(&request_id, answer.as_ref().map(|cell| &cell.outcome));
-        if let Ok(cell) = &mut answer {
-            cell.outcome.request_id = request_id;
-        }
-        answer
-    }
-
-    async fn take_turn(
-        &self,
-        caller: &Caller,
-        cell: Cell,
         mut exchange: Exchange,
+        attempt: &mut Attempt,
     ) -> Result<CellOutcome, Failure> {
         let queued = Instant::now();
         let entered = self.admission.enter(caller, Lane::Interactive);
@@ -51,7 +38,9 @@ impl Service {
         let report = if turn.is_some() {
             let visit = self.visit(&session, &mut exchange).await?;
             let queue = queued.elapsed();
+            attempt.set_profile(&visit.tenancy.profile.name);
             let report = self.run_cell(&visit, &place, cell, exchange).await;
+            attempt.claim(&visit.tenancy.container.incidents);
             if session.id.is_none() {
                 session.end(End::Removed);
             }
@@ -163,6 +152,9 @@ impl Service {
         facts.skipped_last_cell = false;
         facts.info.execution_count += 1;
         facts.info.cpu = facts.info.cpu.saturating_add(report.outcome.usage.cpu);
+        facts.wall = facts.wall.saturating_add(report.outcome.usage.wall);
+        facts.peak_memory_bytes =
+            facts.peak_memory_bytes.max(report.outcome.usage.peak_memory_bytes);
         facts.is_spoiled |=
             report.outcome.status == Status::MemoryLimit && !tenancy.container.has_own_cgroup();
         Ok(Report { outcome: checked.annotate(report.outcome), ..report })

@@ -3,9 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde_json::json;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::session::{End, Session, Tenancy};
+use crate::json::milliseconds;
+use crate::telemetry;
 
 /// Cells that come closer together than this never pay for waking.
 const PAUSE_AFTER: Duration = Duration::from_secs(1);
@@ -26,6 +29,18 @@ pub(super) async fn keep(session: Arc<Session>, tenancy: Arc<Tenancy>) {
     tenancy.vacated.cancel();
     session.home.lock().await.take();
     give_back(&session, tenancy).await;
+    note_totals(&session);
+}
+
+fn note_totals(session: &Session) {
+    let Some(id) = &session.id else { return };
+    let (info, facts) = (session.info(), session.facts.lock());
+    let fields = json!({
+        "session_id": id, "caller": &*session.owner.name(), "profile": info.profile,
+        "reason": info.ended, "cells": info.execution_count, "wall_ms": milliseconds(facts.wall),
+        "cpu_ms": milliseconds(info.cpu), "peak_memory_bytes": facts.peak_memory_bytes,
+    });
+    telemetry::note("session_end", fields);
 }
 
 /// Completes when the session has ended for being idle too long.
@@ -75,7 +90,10 @@ async fn give_back(session: &Session, mut shared: Arc<Tenancy>) {
         let facts = session.facts.lock();
         (facts.info.is_paused, facts.is_spoiled)
     };
-    if is_spoiled || matches!(session.ending(), Some(End::Failed(_))) {
+    if is_spoiled
+        || tenancy.container.incidents.is_suspect()
+        || matches!(session.ending(), Some(End::Failed(_)))
+    {
         return;
     }
     if !is_paused || tenancy.container.set_paused(false).await.is_ok() {

@@ -18,6 +18,7 @@ pub use self::registry::Tether;
 pub(super) use self::registry::{Sessions, check_id};
 pub(super) use self::session::Visit;
 use self::session::{End, Session, Tenancy};
+use super::attempt::Attempt;
 use super::{Caller, Exchange, Service, activity, job};
 use crate::runtime::Room;
 
@@ -28,6 +29,7 @@ impl Service {
         caller: &Caller,
         request: SessionRequest,
         mut exchange: Exchange,
+        attempt: &mut Attempt,
     ) -> Result<SessionReply, Failure> {
         let _work = self.activity.begin()?;
         let find = |id: &str| self.sessions.find(&caller.owner, id);
@@ -40,7 +42,7 @@ impl Service {
                 Ok(SessionReply::Session(session.info()))
             }
             SessionRequest::Execute(cell) => {
-                self.execute(caller, cell, exchange).await.map(SessionReply::Cell)
+                self.execute(caller, cell, exchange, attempt).await.map(SessionReply::Cell)
             }
             SessionRequest::Undo { id } => {
                 self.undo(&find(&id)?, exchange).await.map(SessionReply::Cell)

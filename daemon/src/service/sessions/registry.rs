@@ -135,6 +135,16 @@ impl Sessions {
         self.all().iter().all(|session| session.ending().is_some())
     }
 
+    pub(in crate::service) fn live(&self) -> usize {
+        self.all().iter().filter(|session| session.ending().is_none()).count()
+    }
+
+    pub(in crate::service) fn end_those_of(&self, owner: &Owner, why: &str) {
+        for session in self.all().iter().filter(|session| session.owner == *owner) {
+            session.end(End::Failed(why.into()));
+        }
+    }
+
     pub(in crate::service) fn end_all(&self) {
         for session in self.all() {
             session.end(End::Failed("the daemon stopped".into()));

@@ -49,6 +49,9 @@ pub(in crate::service) struct Tenancy {
 pub(super) struct Facts {
     pub(super) info: SessionInfo,
     pub(super) last_used: Instant,
+    /// The totals of its cells, beside those in `info`.
+    pub(super) wall: Duration,
+    pub(super) peak_memory_bytes: u64,
     pub(super) visitors: usize,
     /// Cancels the cell that is running.
     pub(super) running: Option<CancellationToken>,
@@ -113,6 +116,8 @@ impl Session {
         let facts = Facts {
             info,
             last_used: Instant::now(),
+            wall: Duration::ZERO,
+            peak_memory_bytes: 0,
             visitors: 0,
             running: None,
             is_spoiled: false,

@@ -51,6 +51,9 @@ pub(super) fn routes() -> Vec<Route> {
             .open()
             .gives(200, healthy())
             .refuses(&[503]),
+        Route::new(Method::GET, "/metrics", "metrics", metrics)
+            .about("Metrics, for Prometheus")
+            .gives(200, Content::text("text/plain", "emberd_sandboxes 2\n")),
         Route::new(Method::GET, "/openapi.json", "openapi", document)
             .about("This document")
             .gives(200, Content::json::<Map<String, Value>>(json!({"openapi": "3.1.0"}))),
@@ -74,6 +77,10 @@ async fn health(State(service): State<Arc<Service>>) -> Json<Health> {
 async fn ready(service: State<Arc<Service>>) -> Result<Json<Health>> {
     service.ready().await?;
     Ok(health(service).await)
+}
+
+async fn metrics(State(service): State<Arc<Service>>) -> impl IntoResponse {
+    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], service.metrics().await)
 }
 
 async fn document() -> impl IntoResponse {

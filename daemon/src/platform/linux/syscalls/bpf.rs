@@ -29,12 +29,16 @@ const IF_AT_LEAST: u32 = BPF_JMP | BPF_JGE;
 pub(super) enum Verdict<'a> {
     Allow(Conditions<'a>),
     Fail(i32),
+    /// The agent is told, and answers `EPERM`.
+    Alarm,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(super) struct Conditions<'a> {
     /// A call that fails any of these gets `EPERM`.
     pub(super) required: Vec<&'a Test>,
+    /// The same, with an alarm.
+    pub(super) alarmed: Vec<&'a Test>,
     /// A call that passes all of one group succeeds without being made.
     pub(super) ignored: Vec<&'a [Test]>,
 }
@@ -113,11 +117,14 @@ fn search(ranges: &[(u32, &Verdict)]) -> Vec<Instruction> {
 }
 
 fn decide(verdict: &Verdict) -> Vec<Instruction> {
+    let alarm = statement(BPF_RET, libc::SECCOMP_RET_USER_NOTIF);
     match verdict {
+        Verdict::Alarm => vec![alarm],
         Verdict::Fail(errno) => vec![fail(*errno)],
-        Verdict::Allow(Conditions { required, ignored }) => {
+        Verdict::Allow(Conditions { required, alarmed, ignored }) => {
             let allow = statement(BPF_RET, libc::SECCOMP_RET_ALLOW);
             let checks = required.iter().flat_map(|test| check(test, fail(libc::EPERM)));
+            let checks = alarmed.iter().flat_map(|test| check(test, alarm)).chain(checks);
             checks.chain(ignored.iter().flat_map(|group| ignore(group))).chain([allow]).collect()
         }
     }
@@ -151,6 +158,7 @@ pub(super) mod tests {
     use super::*;
 
     pub(crate) const ALLOWED: u32 = libc::SECCOMP_RET_ALLOW;
+    pub(crate) const ALARM: u32 = libc::SECCOMP_RET_USER_NOTIF;
 
     pub(crate) fn failing(errno: i32) -> u32 {
         libc::SECCOMP_RET_ERRNO | errno.cast_unsigned()

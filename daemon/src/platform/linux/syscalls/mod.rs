@@ -34,6 +34,8 @@ struct Rule {
     calls: Vec<String>,
     #[serde(default)]
     needs_cgroup: bool,
+    #[serde(default)]
+    alarm: bool,
 }
 
 #[derive(Deserialize)]
@@ -41,6 +43,8 @@ struct Restriction {
     calls: Vec<String>,
     #[serde(default)]
     only_with_writable_grants: bool,
+    #[serde(default)]
+    alarm: bool,
     #[serde(flatten)]
     test: Test,
 }
@@ -53,6 +57,10 @@ struct Exemption {
 
 fn numbers(calls: &[String]) -> impl Iterator<Item = u32> {
     calls.iter().filter_map(|name| name.parse().ok()).map(|call: Sysno| call.id().cast_unsigned())
+}
+
+pub(crate) fn name(number: u32) -> Option<&'static str> {
+    Sysno::new(number as usize).map(|call| call.name())
 }
 
 /// What a container has that changes the policy.
@@ -69,17 +77,22 @@ fn sandbox_verdicts(surroundings: Surroundings) -> BTreeMap<u32, Verdict<'static
     }
     for rule in &POLICY.restrict {
         if surroundings.has_writable_grants || !rule.only_with_writable_grants {
-            numbers(&rule.calls)
-                .for_each(|call| allowed.entry(call).or_default().required.push(&rule.test));
+            for call in numbers(&rule.calls) {
+                let Conditions { required, alarmed, .. } = allowed.entry(call).or_default();
+                if rule.alarm { alarmed } else { required }.push(&rule.test);
+            }
         }
     }
     for rule in &POLICY.ignore {
         numbers(&rule.calls)
             .for_each(|call| allowed.entry(call).or_default().ignored.push(&rule.when));
     }
-    let refused = POLICY.refuse.iter().flat_map(|rule| numbers(&rule.calls));
+    let refused = POLICY.refuse.iter().flat_map(|rule| {
+        let verdict = if rule.alarm { Verdict::Alarm } else { Verdict::Fail(libc::EPERM) };
+        numbers(&rule.calls).map(move |call| (call, verdict.clone()))
+    });
     let allowed = allowed.into_iter().map(|(call, conditions)| (call, Verdict::Allow(conditions)));
-    allowed.chain(refused.map(|call| (call, Verdict::Fail(libc::EPERM)))).collect()
+    allowed.chain(refused).collect()
 }
 
 /// The filter that each runner installs.
@@ -121,7 +134,7 @@ pub(crate) fn container_profile() -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::bpf::tests::{ALLOWED, evaluate, failing};
+    use super::bpf::tests::{ALARM, ALLOWED, evaluate, failing};
     use super::*;
 
     const GRANTED: Surroundings = Surroundings { has_cgroup: true, has_writable_grants: true };
@@ -191,6 +204,7 @@ mod tests {
                 Some(Verdict::Allow(conditions)) if *conditions == Conditions::default() => ALLOWED,
                 Some(Verdict::Allow(_)) => continue,
                 Some(Verdict::Fail(errno)) => failing(*errno),
+                Some(Verdict::Alarm) => ALARM,
                 None => failing(libc::ENOSYS),
             };
             assert_eq!(evaluate(&filter, bpf::ARCHITECTURE, call, &[]), expected, "call {call}");
@@ -208,12 +222,23 @@ mod tests {
             assert_eq!(verdict(Sysno::socket, &arguments), refused, "{arguments:?}");
         }
         assert_eq!(verdict(Sysno::clone, &[0x003d_0f00]), ALLOWED);
-        assert_eq!(verdict(Sysno::clone, &[0x1000_0011]), refused);
+        assert_eq!(verdict(Sysno::clone, &[0x1000_0011]), ALARM);
+        assert_eq!(verdict(Sysno::clone, &[0x8011]), refused);
+        assert_eq!(verdict(Sysno::seccomp, &[1, 1]), ALLOWED);
+        assert_eq!(verdict(Sysno::seccomp, &[1, 9]), refused);
         assert_eq!(verdict(Sysno::ioctl, &[0, 0x5401]), ALLOWED);
-        assert_eq!(verdict(Sysno::ioctl, &[0, 0x5412]), refused);
-        assert_eq!(verdict(Sysno::ioctl, &[0, 0x5423]), refused);
+        assert_eq!(verdict(Sysno::ioctl, &[0, 0x5412]), ALARM);
+        assert_eq!(verdict(Sysno::ioctl, &[0, 0x5423]), ALARM);
         assert_eq!(verdict(Sysno::openat, &[0, 0, 0o100, 0o755]), ALLOWED);
         assert_eq!(verdict(Sysno::openat, &[0, 0, 0o100, 0o4755]), refused);
+    }
+
+    /// An error from any filter outranks a notification.
+    #[test]
+    fn no_alarm_is_muffled_by_the_containers_filter() {
+        let mut alarmed =
+            POLICY.refuse.iter().filter(|rule| rule.alarm).flat_map(|rule| &rule.calls);
+        assert_eq!(alarmed.find(|call| !container_calls().contains(call)), None);
     }
 
     #[test]

@@ -1,6 +1,5 @@
 //! The log: lines on stderr, written by a thread of their own so that no request waits for them.
 
-use std::fmt::Write as _;
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,6 +13,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::layer::SubscriberExt;
 
+use super::escape;
 use crate::config::{LogFormat, Settings};
 
 const QUEUED_LINES: usize = 4096;
@@ -90,30 +90,14 @@ fn drain(
         }
         // There is nowhere to report that stderr is closed, or that nobody waits for the flush.
         match message {
-            Message::Line(line) => _ = sink.make_writer().write_all(escape(&line).as_bytes()),
+            Message::Line(line) => _ = sink.make_writer().write_all(one_line(&line).as_bytes()),
             Message::Flush(done) => _ = done.send(()),
         }
     }
 }
 
-/// Keeps an event on one line, and out of the terminal's controls, with escapes that are JSON too.
-fn escape(line: &[u8]) -> String {
-    let line = String::from_utf8_lossy(line.strip_suffix(b"\n").unwrap_or(line));
-    let mut escaped = String::with_capacity(line.len() + 1);
-    for character in line.chars() {
-        match character {
-            '\n' | '\r' | '\t' => escaped.extend(character.escape_default()),
-            // After the controls come Unicode's line breaks and its overrides of direction.
-            '\0'..='\x1f'
-            | '\x7f'..='\u{9f}'
-            | '\u{2028}'..='\u{202e}'
-            | '\u{2066}'..='\u{2069}' => {
-                _ = write!(escaped, "\\u{:04x}", u32::from(character));
-            }
-            _ => escaped.push(character),
-        }
-    }
-    escaped + "\n"
+fn one_line(event: &[u8]) -> String {
+    escape(&String::from_utf8_lossy(event.strip_suffix(b"\n").unwrap_or(event))) + "\n"
 }
 
 impl Write for &Queue {

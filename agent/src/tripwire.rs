@@ -1,0 +1,68 @@
+//! Learns of the system calls that `syscalls.toml` marks with `alarm`, and refuses them.
+//!
+//! For those the runner's filter holds the caller and notifies a listener, which the runner hands
+//! over before it meets any code. No call is ever let through. Without a listener the kernel
+//! refuses it alone, and the filter keeps a sandbox from making a listener of its own.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::mem::take;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use emberd_proto::link::FromAgent;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tokio::io::unix::AsyncFd;
+use tokio::task::JoinSet;
+
+use crate::sandbox::{Sandbox, lock};
+use crate::server::Replies;
+use crate::sys;
+
+pub(crate) struct Tripwire {
+    calls: Arc<Mutex<BTreeSet<u32>>>,
+    _task: JoinSet<io::Result<()>>,
+}
+
+impl Tripwire {
+    /// There is no `listener` where the kernel gave the runner none.
+    pub(crate) fn new(listener: Option<OwnedFd>) -> Result<Self> {
+        let (calls, mut task) = (Arc::default(), JoinSet::new());
+        if let Some(listener) = listener {
+            task.spawn(refuse_all(sys::watch_readable(listener)?, Arc::clone(&calls)));
+        }
+        Ok(Self { calls, _task: task })
+    }
+}
+
+/// Tells the daemon which calls were tried since it was last told.
+pub(crate) async fn report(sandbox: &Sandbox, replies: &Replies) -> Result<()> {
+    let calls = take(&mut *lock(&sandbox.attendant.lock().await.tripwire.calls));
+    if !calls.is_empty() {
+        replies.send(FromAgent::Forbidden(calls.into_iter().collect())).await?;
+    }
+    Ok(())
+}
+
+async fn refuse_all(
+    listener: AsyncFd<OwnedFd>,
+    calls: Arc<Mutex<BTreeSet<u32>>>,
+) -> io::Result<()> {
+    loop {
+        let mut ready = listener.readable().await?;
+        // Taking a notification would block where there is none, whatever the descriptor's flags.
+        let mut state = [PollFd::new(listener.get_ref(), PollFlags::IN)];
+        poll(&mut state, Some(&Timespec::default()))?;
+        if state[0].revents().contains(PollFlags::IN) {
+            // It fails where a signal has taken the caller out of its call.
+            lock(&calls).extend(sys::refuse_notified_call(listener.as_fd()));
+        } else if state[0].revents().contains(PollFlags::HUP) {
+            return Ok(());
+        } else {
+            ready.clear_ready();
+        }
+        // A flood of calls must not keep the supervisor from its clock.
+        tokio::task::yield_now().await;
+    }
+}

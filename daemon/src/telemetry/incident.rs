@@ -1,0 +1,64 @@
+//! What the code in a container tried, and was denied.
+
+use std::mem::take;
+
+use parking_lot::Mutex;
+
+use super::alerts::Suspicion;
+use super::{AlertKind, WATCH, excerpt};
+use crate::platform::syscalls;
+
+/// How many different ones a request's record keeps.
+const MOST_INCIDENTS: usize = 16;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Incident {
+    pub kind: AlertKind,
+    pub detail: String,
+}
+
+/// One container's incidents. Those that no request claims are raised when it is dropped.
+#[derive(Debug, Default)]
+pub struct Incidents(Mutex<Option<Vec<Incident>>>);
+
+impl Incidents {
+    pub fn forbidden_calls(&self, numbers: &[u32]) {
+        for &number in numbers.iter().take(MOST_INCIDENTS) {
+            let name = syscalls::name(number).unwrap_or("an unknown call");
+            self.add(Incident { kind: AlertKind::ForbiddenSyscall, detail: name.into() });
+        }
+    }
+
+    pub fn denied_host(&self, why: &str) {
+        self.add(Incident { kind: AlertKind::DeniedHost, detail: excerpt(why) });
+    }
+
+    /// Whether there has ever been one. Such a container must not be recycled.
+    pub fn is_suspect(&self) -> bool {
+        self.0.lock().is_some()
+    }
+
+    /// Those since the last call.
+    pub fn claim(&self) -> Vec<Incident> {
+        self.0.lock().as_mut().map(take).unwrap_or_default()
+    }
+
+    fn add(&self, incident: Incident) {
+        let mut all = self.0.lock();
+        let all = all.get_or_insert_default();
+        // Each kind has room of its own, so that a flood of one cannot hide the other.
+        let alike = all.iter().filter(|other| other.kind == incident.kind).count();
+        if alike < MOST_INCIDENTS && !all.contains(&incident) {
+            all.push(incident);
+        }
+    }
+}
+
+impl Drop for Incidents {
+    fn drop(&mut self) {
+        let Some(watch) = WATCH.get() else { return };
+        for Incident { kind, detail } in self.claim() {
+            watch.suspect(Suspicion { kind, detail, caller: None, request_id: None });
+        }
+    }
+}

@@ -1,0 +1,6 @@
+//! Signals, neighbours, upgrades and faults.
+
+mod faults;
+mod load;
+mod reload;
+mod stopping;
