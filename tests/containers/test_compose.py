@@ -42,7 +42,9 @@ class Project:
 
     def show_warnings(self):
         lines = self.compose("logs").splitlines()
-        unusual = [line for line in lines if not re.search("INFO|without cgroups|^[^|]*[|] *$", line)]
+        unusual = [
+            line for line in lines if not re.search("INFO|without cgroups|^[^|]*[|] *$", line)
+        ]
         print(*unusual[-12:], sep="\n", flush=True)
 
     def containers(self, *service):

@@ -47,7 +47,7 @@ def eventually(what, condition):
 
 
 class User:
-    """Root, an `existing` user or a new one, who runs commands in a login session or outside any."""
+    """Root, an `existing` user or a new one, who runs commands in a login session or not."""
 
     def __init__(self, *, root=False, existing=None, session=True, groups=""):
         self.name = "root" if root else existing or f"user{next(_serial)}"
