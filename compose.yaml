@@ -14,6 +14,7 @@ x-server: &server
   stop_grace_period: 60s
   mem_limit: ${REPLICA_MEMORY:-4g}
   memswap_limit: ${REPLICA_MEMORY:-4g}
+  pids_limit: 8192
   read_only: true
   tmpfs: [/tmp]
   volumes: [packages:/var/cache/emberd]
@@ -52,7 +53,9 @@ services:
     stop_signal: SIGQUIT
     user: "65534:65534"
     read_only: true
-    tmpfs: [/tmp]
+    # It holds request bodies before any key is checked.
+    tmpfs: ["/tmp:size=1g"]
+    mem_limit: 1536m
     volumes: [./deploy/nginx.conf:/etc/nginx/emberd.conf:ro]
     cap_drop: [ALL]
     security_opt: [no-new-privileges]

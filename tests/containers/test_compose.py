@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kit import ROOT, Api, docker, eventually, run, wait_until_healthy
@@ -156,9 +157,14 @@ class Production(unittest.TestCase):
         self.assertEqual(said, "42")
 
     def test_no_run_fails_in_a_rolling_restart(self):
-        with Load(self.api) as load:
+        slow = "import time; time.sleep(8); print('finished')"
+        with Load(self.api) as load, ThreadPoolExecutor() as background:
             for replica in self.replicas:
+                direct = ["exec", replica, "emberd", "run", "-c", slow]
+                long_run = background.submit(docker, *direct, check=False)
+                time.sleep(1)
                 docker("restart", "--time", "60", replica)
+                self.assertEqual(long_run.result(), "finished")
                 wait_until_healthy(replica)
                 load.go_on()
         self.assertEqual(load.failed, [])

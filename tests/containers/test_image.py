@@ -42,7 +42,8 @@ class Image(unittest.TestCase):
         self.assertEqual(state(container)["ExitCode"], 0)
 
     def test_a_sandbox_has_nothing_of_the_daemons(self):
-        container = self.serve("--env", "API_KEY=given-key")
+        as_in_a_pod = "--tmpfs=/var/lib/emberd:mode=0777,exec"
+        container = self.serve("--env", "API_KEY=given-key", as_in_a_pod)
         self.assertNotIn("EMBERD_API_KEY=", docker("logs", container))
         probe = """
 import os, socket

@@ -20,10 +20,10 @@ fn sigterm_turns_readiness_off_and_lets_work_finish() {
 
     host::signal(daemon.pid(), Signal::SIGTERM);
     eventually("it is not ready", || http.get("/api/v1/ready").status == 503);
-    assert_eq!(
-        http.post("/api/v1/runs", &json!({"code": "1"})).refused(503),
-        "the daemon is stopping"
-    );
+    for route in ["/api/v1/runs", "/api/v1/batch", "/run_code", "/mcp"] {
+        assert_eq!(http.post(route, &json!({"code": "1"})).refused(503), "the daemon is stopping");
+    }
+    http.get("/metrics").text();
     assert_eq!(http.get("/health").json()["sandboxes"], 1);
     run.assert_unharmed();
     assert!(daemon.wait().success());

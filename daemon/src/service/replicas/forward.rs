@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use super::members::Member;
 use super::route::{lost, session_of, unexpected};
 use crate::pool::Owner;
-use crate::service::{Exchange, activity};
+use crate::service::Exchange;
 
 /// `None` where the replica did not take the request. Nothing of the exchange has then been used.
 pub(super) async fn forward(
@@ -40,7 +40,7 @@ pub(super) async fn forward(
         () = outbound.send(&request, input, events, cancel) => unreachable!("it never ends"),
         last = deliver(&mut link.reader, events) => last,
         () = peer.lapsed(card.id) => None,
-        () = evicted.cancelled() => return Err(activity::stopping()),
+        () = evicted.cancelled() => return Err(left_behind()),
     };
     let Some(last) = last else {
         if peer.standing().is_up(card.id) {
@@ -131,4 +131,9 @@ impl Outbound<'_> {
 
 fn cut_off() -> Failure {
     Failure::internal("the session's replica stopped answering; the request may have run in part")
+}
+
+/// Not `unavailable`, which would tell a balancer that nothing ran.
+fn left_behind() -> Failure {
+    Failure::internal("this replica stopped while passing the request on; it may have run in part")
 }
