@@ -108,7 +108,11 @@ fn against_serve_only_what_the_client_sets_counts() {
 #[test]
 fn a_failure_to_start_reaches_the_client() {
     let home = home().set("EMBERD_PYTHON", "/missing/python");
-    assert_snapshot!(complaint(&home, &home.cli(["run", "-c", "1"]), 125), @"");
+    assert_snapshot!(complaint(&home, &home.cli(["run", "-c", "1"]), 125), @r"
+    error: cannot start a daemon
+      Caused by: cannot use the interpreter /missing/python: No such file or directory (os error 2)
+    hint: set EMBERD_PYTHON to Python 3.8 or later
+    ");
     assert!(!home.socket().exists());
 }
 

@@ -152,7 +152,15 @@ fn the_daemons_refusals_are_shown() {
         said("touch main.py; $0 run -c 1 --file main.py"),
         said("EMBERD_CPUS=3 $0 run -c 1"),
     ];
-    assert_snapshot!(all.concat(), @"");
+    assert_snapshot!(all.concat(), @r#"
+    error: there is no profile "nope"
+    hint: the profiles are data, default, strict, tight, warned
+    error: a timeout of 9999 s is over the ceiling of 600 s
+    hint: the setting `max_timeout` raises it
+    error: cannot place the file "main.py": main.py is the script itself
+    error: `cpus` is 3 here (EMBERD_CPUS), but 1 in the running daemon
+    hint: leave it unset here, or restart `emberd serve` with it
+    "#);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 import base64
 import json
 import resource
+import signal
 import subprocess
 import sys
 import tempfile
@@ -48,6 +49,9 @@ def behaviour(program, base_env, folder):
 
 def main():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # A shell's background jobs ignore these, and would pass that on.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
     job = json.load(sys.stdin)
     results = {}
     for name, program in job["programs"].items():
