@@ -29,7 +29,9 @@ pub(crate) async fn cell(
     sandbox.forget_cancel();
     let mut attendant = sandbox.attendant.lock().await;
     if attendant.is_lost {
-        *attendant = factory.revive(sandbox).await?;
+        let heir = factory.revive(sandbox).await?;
+        heir.tripwire.inherit(&attendant.tripwire);
+        *attendant = heir;
     }
     // A cell has no stdin.
     let is_blank = attendant.stdin.take().inspect(|stdin| resize_pipe(stdin, true)).is_some();

@@ -34,6 +34,11 @@ impl Tripwire {
         }
         Ok(Self { calls, _task: task })
     }
+
+    /// Takes over what a dead runner's has yet to report.
+    pub(crate) fn inherit(&self, old: &Self) {
+        lock(&self.calls).append(&mut lock(&old.calls));
+    }
 }
 
 /// Tells the daemon which calls were tried since it was last told.

@@ -42,8 +42,9 @@ impl Activation {
         let is_first = match family {
             AddressFamily::UNIX => self.socket.replace(descriptor.into()).is_none(),
             AddressFamily::INET | AddressFamily::INET6 => {
-                // Accepted connections inherit this.
+                // Accepted connections inherit these.
                 sockopt::set_tcp_nodelay(&descriptor, true)?;
+                crate::front::http::keep_alive(&descriptor)?;
                 self.port.replace(descriptor.into()).is_none()
             }
             _ => bail!("it is neither a unix socket nor a TCP port"),

@@ -7,6 +7,7 @@ use emberd_proto::Failure;
 use emberd_proto::link::{Mount, paths};
 
 use super::Scope::Daemon;
+use super::Settings;
 use super::kinds::{Input, Kind, kind};
 use super::reader::{Reader, row};
 use crate::egress::{AllowList, Rule};
@@ -76,12 +77,32 @@ fn folder(input: &Input, text: &str) -> Result<Folder, String> {
     if let Some(taken) = taken.find(|taken| overlap(Path::new(taken), &target)) {
         return Err(format!("a sandbox has its own {taken}; choose a target such as /data"));
     }
-    let source = input.machine.path(input.base, source);
-    let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
-    if writable && real(input.base).starts_with(real(&source)) {
-        return Err("a sandbox could rewrite this file, and grant itself more".into());
+    Ok(Folder { source: input.machine.path(input.base, source), target, writable })
+}
+
+/// Refuses a writable folder that holds one of the `places` that settings are read from.
+pub(super) fn protect(settings: &Settings, places: &[PathBuf]) -> Result<(), Failure> {
+    for profile in settings.profiles.values() {
+        for Folder { source, .. } in profile.grants.folders.iter().filter(|it| it.writable) {
+            if let Some(place) = places.iter().find(|it| real(it).starts_with(real(source))) {
+                return Err(Failure::invalid(format!(
+                    "the profile {} cannot grant {}: a sandbox could write {}, and grant itself more",
+                    profile.name,
+                    source.display(),
+                    place.display(),
+                )));
+            }
+        }
     }
-    Ok(Folder { source, target, writable })
+    Ok(())
+}
+
+/// `path` with the links resolved in as much of it as exists.
+pub fn real(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) => real(parent).join(name),
+        _ => path.into(),
+    })
 }
 
 fn overlap(one: &Path, other: &Path) -> bool {

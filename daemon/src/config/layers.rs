@@ -103,6 +103,22 @@ pub(super) fn gather(machine: &Machine, sources: &Sources) -> Result<Vec<Layer>,
     Ok(layers)
 }
 
+/// The files that `layers` came from, and those that would be read if someone made them.
+pub(super) fn places(machine: &Machine, sources: &Sources, layers: &[Layer]) -> Vec<PathBuf> {
+    let read = layers.iter().filter_map(|layer| match &layer.place {
+        Place::EnvFile(path) | Place::File(path) => Some(path.clone()),
+        Place::Flags | Place::Environment => None,
+    });
+    let env_file = sources.serve.then(|| machine.working_dir.join(".env"));
+    let files = read.chain(env_file).chain(usual_files(machine));
+    // A file may be a link, which can be replaced as well as what it leads to.
+    files.flat_map(|file| [file.parent().map(Into::into), Some(file)]).flatten().collect()
+}
+
+fn usual_files(machine: &Machine) -> impl Iterator<Item = PathBuf> {
+    machine.config_dirs.iter().map(|dir| dir.join("emberd.toml"))
+}
+
 fn env_file(machine: &Machine, sources: &Sources) -> Option<PathBuf> {
     match &sources.env_file {
         Some(path) => Some(machine.working_dir.join(path)),
@@ -131,6 +147,5 @@ fn config_files(
             _ => {}
         }
     }
-    let usual = machine.config_dirs.iter().map(|dir| dir.join("emberd.toml"));
-    Ok(usual.filter(|path| path.exists()).collect())
+    Ok(usual_files(machine).filter(|path| path.exists()).collect())
 }

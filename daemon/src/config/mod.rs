@@ -26,7 +26,7 @@ use std::path::PathBuf;
 use emberd_proto::Failure;
 
 pub use entry::{Entry, Origin, Scope};
-pub use grants::{Folder, Grants};
+pub use grants::{Folder, Grants, real};
 pub use kinds::parse_size;
 use machine::Machine;
 pub use packages::{Index, Packages, SourceBuilds};
@@ -67,9 +67,11 @@ pub fn load(sources: &Sources) -> Result<Loaded, Failure> {
 }
 
 fn load_on(machine: &Machine, sources: &Sources) -> Result<Loaded, Failure> {
-    let mut reader =
-        Reader::new(machine, layers::gather(machine, sources)?, sources.for_any_client);
+    let layers = layers::gather(machine, sources)?;
+    let places = layers::places(machine, sources, &layers);
+    let mut reader = Reader::new(machine, layers, sources.for_any_client);
     let mut settings = table::read(&mut reader, machine)?;
+    grants::protect(&settings, &places)?;
     if settings.all_keys().next().is_none() && settings.replicas.is_none() {
         settings.api_key.clone_from(&sources.fallback_key);
     }

@@ -14,13 +14,29 @@ use crate::config::{OwnPython, Settings};
 /// How much of the end of what `nix` said goes into an error.
 const KEPT_LINES: usize = 30;
 
+/// Holds the roots that reloads have made. No profile's name starts with a dot.
+const RELOADED: &str = ".reloaded";
+
 /// Realises the Python of each profile that names one, and fills in the profile's `python`.
 pub async fn realise_all(settings: &mut Settings) -> Result<(), Failure> {
     let roots = home::folder(settings).join("nix");
+    realise_under(settings, &roots).await?;
+    // There may be none.
+    let _ = fs::remove_dir_all(roots.join(RELOADED));
+    Ok(())
+}
+
+/// The same for a reload. The old roots stay, since it may be refused, and sessions outlast it.
+pub async fn realise_changed(settings: &mut Settings) -> Result<(), Failure> {
+    let roots = home::folder(settings).join("nix").join(RELOADED);
+    realise_under(settings, &roots.join(uuid::Uuid::new_v4().to_string())).await
+}
+
+async fn realise_under(settings: &mut Settings, roots: &Path) -> Result<(), Failure> {
     for profile in settings.profiles.values_mut() {
         let Some(installable) = &profile.nix else { continue };
         tracing::info!(profile = profile.name, installable, "asking Nix for a Python");
-        let python = realise(installable, &roots, &profile.name).await.map_err(|why| {
+        let python = realise(installable, roots, &profile.name).await.map_err(|why| {
             let name = &profile.name;
             Failure::invalid(why.context(format!("the profile {name} cannot use {installable}")))
         })?;

@@ -61,6 +61,10 @@ pub(super) fn stopping() -> Failure {
     Failure::unavailable("the daemon is stopping")
 }
 
+pub(super) fn cancelled() -> Failure {
+    Failure::unavailable("the request was cancelled")
+}
+
 impl Drop for Work<'_> {
     fn drop(&mut self) {
         *self.activity.last_ended.lock() = Instant::now();

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant, SystemTime};
 use emberd_proto::session::{SessionReply, SessionRequest};
 use emberd_proto::{Failure, FailureKind, Outcome, RunRequest};
 
-use super::Caller;
 use super::admission::Lane;
+use super::{Caller, activity, job};
 use crate::pool::Owner;
 use crate::telemetry::{self, Code, Ending, Front, Incidents, Peer, Record, TraceParent, excerpt};
 
@@ -102,7 +102,7 @@ impl Attempt {
 
     pub(super) fn of_run(caller: &Caller, request: &RunRequest) -> Self {
         let mut attempt = Self::begin(caller, "run");
-        attempt.record().code = Code::of(&request.code);
+        attempt.record().code = noted(&request.code);
         attempt.record().subject = listed(&request.requirements);
         attempt
     }
@@ -131,7 +131,7 @@ impl Attempt {
         let record = attempt.record();
         (record.session, record.subject) = (session.map(|id| excerpt(id)), subject);
         if let Request::Execute(cell) = request {
-            record.code = Code::of(cell.code.as_bytes());
+            record.code = noted(cell.code.as_bytes());
         }
         attempt
     }
@@ -141,7 +141,8 @@ impl Attempt {
     }
 
     pub(super) fn claim(&mut self, incidents: &Incidents) {
-        self.record().incidents.extend(incidents.claim());
+        let record = self.record();
+        record.incidents.extend(incidents.claim(record.caller.clone()));
     }
 
     pub(super) fn end_run(mut self, answer: Result<Outcome, Failure>) -> Result<Outcome, Failure> {
@@ -170,6 +171,9 @@ impl Attempt {
     }
 
     pub(super) fn failed(&mut self, failure: Failure) -> Failure {
+        if failure == activity::cancelled() {
+            return failure;
+        }
         let record = self.record();
         record.ending = (&failure).into();
         let Record { id: request_id, operation, .. } = &*record;
@@ -210,6 +214,11 @@ impl Drop for Attempt {
             telemetry::record(Record { took: self.began.elapsed(), ..*record });
         }
     }
+}
+
+/// Code that is too large to run could crowd others' records out of the log.
+fn noted(code: &[u8]) -> Option<Code> {
+    Code::of(code, job::check_code(code).is_ok())
 }
 
 fn listed(requirements: &[String]) -> Option<String> {

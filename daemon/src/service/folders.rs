@@ -7,15 +7,16 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use emberd_proto::Failure;
 
-use crate::config::{Folder, Settings};
+use crate::config::{Folder, Settings, real};
 
 /// How many of a folder's entries are looked at, nearest first.
 const MOST_INSPECTED: usize = 100_000;
 const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 /// Checks each profile's folders, and replaces their sources by the real paths that were checked.
-pub(super) fn vet(settings: &mut Settings) -> Result<(), Failure> {
-    let all = settings.profiles.values().flat_map(|profile| &profile.grants.folders);
+/// Sandboxes may still have the `earlier` ones. Returns all that they may have from now on.
+pub(super) fn vet(settings: &mut Settings, earlier: &[Folder]) -> Result<Vec<Folder>, Failure> {
+    let all = settings.profiles.values().flat_map(|profile| &profile.grants.folders).chain(earlier);
     let writable: Vec<_> = all.filter(|it| it.writable).map(|it| real(&it.source)).collect();
     let private = [
         ("the daemon's socket", real(&settings.socket)),
@@ -23,15 +24,24 @@ pub(super) fn vet(settings: &mut Settings) -> Result<(), Failure> {
         ("the audit log", real(&settings.audit.file)),
         ("the package store", real(&settings.packages.store)),
     ];
+    for Folder { source, .. } in earlier {
+        check_way(source, &writable).map_err(|why| {
+            Failure::invalid(why.context(format!("{} has been granted", source.display())))
+        })?;
+    }
+    let mut granted = earlier.to_vec();
     for profile in settings.profiles.values_mut() {
         for folder in &mut profile.grants.folders {
             folder.source = check(folder, &private, &writable).map_err(|why| {
                 let (name, source) = (&profile.name, folder.source.display());
                 Failure::invalid(why.context(format!("the profile {name} cannot grant {source}")))
             })?;
+            if !granted.contains(folder) {
+                granted.push(folder.clone());
+            }
         }
     }
-    Ok(())
+    Ok(granted)
 }
 
 fn check(folder: &Folder, private: &[(&str, PathBuf)], writable: &[PathBuf]) -> Result<PathBuf> {
@@ -43,23 +53,20 @@ fn check(folder: &Folder, private: &[(&str, PathBuf)], writable: &[PathBuf]) -> 
         let overlaps = path.starts_with(&source) || source.starts_with(path);
         ensure!(!overlaps, "it would expose {what}, at {}", path.display());
     }
-    // Each container mounts by path, so no sandbox may be able to put a link on the way.
-    let mut on_the_way = folder.source.ancestors().skip(1).chain(source.ancestors().skip(1));
-    if let Some(above) = on_the_way.find(|above| writable.contains(&real(above))) {
-        bail!("it lies in {}, which sandboxes may write", above.display());
-    }
+    check_way(&folder.source, writable)?;
+    check_way(&source, writable)?;
     if let Some(door) = find_door(&source) {
         bail!("{} is a socket or a FIFO, which leads to a process on the host", door.display());
     }
     Ok(source)
 }
 
-/// `path` with the links resolved in as much of it as exists.
-fn real(path: &Path) -> PathBuf {
-    path.canonicalize().unwrap_or_else(|_| match (path.parent(), path.file_name()) {
-        (Some(parent), Some(name)) => real(parent).join(name),
-        _ => path.into(),
-    })
+/// Each container mounts by path, so no sandbox may be able to put a link on the way.
+fn check_way(source: &Path, writable: &[PathBuf]) -> Result<()> {
+    match source.ancestors().skip(1).find(|above| writable.contains(&real(above))) {
+        Some(above) => bail!("it lies in {}, which sandboxes may write", above.display()),
+        None => Ok(()),
+    }
 }
 
 /// A read-only mount does not stop a socket or a FIFO from being used.

@@ -169,10 +169,11 @@ impl Keys {
     }
 
     pub(super) fn renew(&self, caller: &Caller) -> Result<Caller, Failure> {
-        let is_on_socket = !matches!(caller.arrival.peer, Some(Peer::Address(_)));
+        let needs_no_key = caller.arrival.front == Front::Replica
+            || !matches!(caller.arrival.peer, Some(Peer::Address(_)));
         let current = match caller.key_settings() {
             Some(settings) => self.holder_of(settings.key.expose().as_bytes()),
-            None => (is_on_socket || self.is_empty()).then(|| caller.clone()),
+            None => (needs_no_key || self.is_empty()).then(|| caller.clone()),
         };
         let current = current.filter(|current| current == caller).ok_or_else(|| {
             Failure::new(FailureKind::Forbidden, "the daemon's keys have changed")

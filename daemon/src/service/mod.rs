@@ -41,6 +41,7 @@ use self::health::Readiness;
 pub use self::keys::Caller;
 use self::keys::Keys;
 use self::pools::Pools;
+use self::reload::History;
 pub use self::reload::is_reloadable;
 use self::replicas::Replicas;
 use self::seats::Seats;
@@ -52,6 +53,7 @@ use crate::runtime;
 pub struct Service {
     /// A reload replaces them whole. A request keeps those that it began with.
     settings: RwLock<Arc<Settings>>,
+    history: tokio::sync::Mutex<History>,
     pools: Pools,
     keys: Keys,
     admission: Admission,
@@ -85,7 +87,8 @@ impl Service {
     /// Returns once a first container has proved that sandboxes can be made. The caller must hold
     /// the socket's lock, since this removes the containers of any other daemon with that socket.
     pub async fn start(mut settings: Settings) -> Result<Arc<Self>, Failure> {
-        folders::vet(&mut settings)?;
+        let written = settings.profiles.clone();
+        let granted = folders::vet(&mut settings, &[])?;
         let runtime = runtime::open(&settings).await?;
         runtime::nix::realise_all(&mut settings).await?;
         let pools = Pools::start(runtime, &settings).await?;
@@ -95,6 +98,7 @@ impl Service {
             admission: Admission::new(&settings),
             readiness: Readiness::default(),
             settings: Arc::new(settings).into(),
+            history: History { written, granted }.into(),
             pools,
             seats,
             sessions: Sessions::default(),
@@ -125,6 +129,11 @@ impl Service {
     /// What a caller from the network may do now: its key may have changed since it connected.
     pub fn renew(&self, caller: &Caller) -> Result<Caller, Failure> {
         self.keys.renew(caller)
+    }
+
+    /// Fails where no new work may begin.
+    pub fn check_open(&self) -> Result<(), Failure> {
+        self.activity.check_open()
     }
 
     pub fn status(&self) -> ServiceStatus {

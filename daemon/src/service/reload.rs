@@ -1,12 +1,13 @@
 //! Changes keys, limits and profiles while the daemon runs: all of them, or none.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use emberd_proto::Failure;
 
 use super::{Service, folders};
-use crate::config::Settings;
+use crate::config::{Folder, Profile, Settings};
 use crate::{runtime, telemetry};
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(2);
@@ -29,6 +30,14 @@ const RELOADABLE: [&str; 14] = [
     "drain_timeout",
 ];
 
+/// What a reload has to know of the settings before it.
+pub(super) struct History {
+    /// The profiles in force, as they were before their folders and Pythons were looked up.
+    pub(super) written: BTreeMap<String, Profile>,
+    /// Every folder that has been granted. A session may still have it.
+    pub(super) granted: Vec<Folder>,
+}
+
 pub fn is_reloadable(key: &str) -> bool {
     key.split('.').next().is_some_and(|first| RELOADABLE.contains(&first))
 }
@@ -49,8 +58,9 @@ fn merged(old: &Settings, new: Settings) -> Settings {
 }
 
 impl Service {
-    /// Applies what is reloadable in `settings`. Work in progress keeps its own. One at a time.
+    /// Applies what is reloadable in `settings`. Work in progress keeps its own.
     pub async fn reload(self: &Arc<Self>, settings: Settings) -> Result<(), Failure> {
+        let mut history = self.history.lock().await;
         let old = self.settings();
         let mut new = merged(&old, settings);
         // The file may have been checked against another `host`, which only a restart applies.
@@ -58,8 +68,11 @@ impl Service {
             return Err(Failure::invalid("the daemon has keys, and would be left with none")
                 .with_hint("restart it, if it is to be open to all"));
         }
-        folders::vet(&mut new)?;
-        runtime::nix::realise_all(&mut new).await?;
+        // What has become of an unchanged profile's folders must not keep a leaked key valid.
+        let written = new.profiles.clone();
+        new.profiles.retain(|name, profile| history.written.get(name) != Some(profile));
+        let granted = folders::vet(&mut new, &history.granted)?;
+        runtime::nix::realise_changed(&mut new).await?;
         for profile in new.profiles.values() {
             let is_wanted = self.pools.is_open(&profile.name)
                 || new.profile.as_deref().unwrap_or("default") == profile.name;
@@ -70,6 +83,10 @@ impl Service {
                 })?;
             }
         }
+        for name in written.keys() {
+            new.profiles.entry(name.clone()).or_insert_with(|| old.profiles[name].clone());
+        }
+        *history = History { written, granted };
         let new = Arc::new(new);
         // Before the keys, so that a new key finds the profiles that it names.
         *self.settings.write() = new.clone();

@@ -85,6 +85,8 @@ impl Service {
             admitted = admitted => admitted?,
             () = self.activity.evicted.cancelled() => return Err(activity::stopping()),
         };
+        // It may have waited for long.
+        self.renew(caller)?;
         container.set_sound(false);
         container.allow(Room::of(job.budget.memory_bytes)).await?;
         let queue = queued.elapsed();

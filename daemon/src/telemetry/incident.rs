@@ -1,6 +1,7 @@
 //! What the code in a container tried, and was denied.
 
 use std::mem::take;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
@@ -19,7 +20,11 @@ pub struct Incident {
 
 /// One container's incidents. Those that no request claims are raised when it is dropped.
 #[derive(Debug, Default)]
-pub struct Incidents(Mutex<Option<Vec<Incident>>>);
+pub struct Incidents {
+    unclaimed: Mutex<Option<Vec<Incident>>>,
+    /// A container serves only one.
+    caller: OnceLock<Option<Arc<str>>>,
+}
 
 impl Incidents {
     pub fn forbidden_calls(&self, numbers: &[u32]) {
@@ -35,16 +40,17 @@ impl Incidents {
 
     /// Whether there has ever been one. Such a container must not be recycled.
     pub fn is_suspect(&self) -> bool {
-        self.0.lock().is_some()
+        self.unclaimed.lock().is_some()
     }
 
     /// Those since the last call.
-    pub fn claim(&self) -> Vec<Incident> {
-        self.0.lock().as_mut().map(take).unwrap_or_default()
+    pub fn claim(&self, caller: Option<Arc<str>>) -> Vec<Incident> {
+        self.caller.get_or_init(|| caller);
+        self.unclaimed.lock().as_mut().map(take).unwrap_or_default()
     }
 
     fn add(&self, incident: Incident) {
-        let mut all = self.0.lock();
+        let mut all = self.unclaimed.lock();
         let all = all.get_or_insert_default();
         // Each kind has room of its own, so that a flood of one cannot hide the other.
         let alike = all.iter().filter(|other| other.kind == incident.kind).count();
@@ -57,8 +63,9 @@ impl Incidents {
 impl Drop for Incidents {
     fn drop(&mut self) {
         let Some(watch) = WATCH.get() else { return };
-        for Incident { kind, detail } in self.claim() {
-            watch.suspect(Suspicion { kind, detail, caller: None, request_id: None });
+        for Incident { kind, detail } in self.claim(None) {
+            let caller = self.caller.get().cloned().flatten();
+            watch.suspect(Suspicion { kind, detail, caller, request_id: None });
         }
     }
 }

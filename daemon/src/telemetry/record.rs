@@ -95,12 +95,12 @@ impl Record {
 
 impl Code {
     /// Hashed at once, so that large programs cannot crowd others' records out of the queue.
-    pub fn of(code: &[u8]) -> Option<Self> {
+    pub fn of(code: &[u8], may_keep: bool) -> Option<Self> {
         let audit = &WATCH.get()?.audit_settings;
         (audit.mode != AuditMode::Off).then(|| Self {
             sha256: Sha256::digest(code).into(),
             length: code.len(),
-            bytes: (audit.code == AuditCode::Full).then(|| code.into()),
+            bytes: (may_keep && audit.code == AuditCode::Full).then(|| code.into()),
         })
     }
 }

@@ -1,7 +1,9 @@
 //! SIGHUP.
 
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixListener;
 use std::process::Stdio;
+use std::thread;
 
 use emberd_proto::{Limit, Script, Status};
 use emberd_testkit::host::{self, Signal};
@@ -103,4 +105,34 @@ fn a_withdrawn_key_loses_its_connections_and_sessions_and_others_keep_theirs() {
     assert!(printed.next().is_none());
     assert!(!repl.wait_with_output().unwrap().status.success());
     assert_eq!(daemon.record("subject", "connection")["error"]["code"], "forbidden");
+}
+
+#[test]
+fn a_request_that_waited_is_refused_once_its_key_is_withdrawn() {
+    let home = rig!(EmbeddedRecycle).home().set("EMBERD_MAX_SANDBOXES", "1");
+    let daemon = home.config("api_key = 'old'").serve();
+    let (http, holder) = (daemon.http().key("old"), Bystander::start(&daemon));
+    thread::scope(|scope| {
+        let waiting = scope.spawn(|| http.post("/api/v1/runs", &json!({"code": "1"})));
+        eventually("it waits", || daemon.pool().queued == 1);
+        assert!(reload(&daemon, "api_key = 'new'"));
+        holder.assert_unharmed();
+        assert_eq!(waiting.join().unwrap().refused(403), "the daemon's keys have changed");
+    });
+}
+
+#[test]
+fn folders_that_sessions_may_still_have_are_remembered() {
+    let grant = |folder: &str| format!("profiles.default.folders = ['{folder}']\n");
+    let home = rig!(EmbeddedRecycle).home();
+    let home = home.config(&(grant("wide:/data:rw") + "profiles.p.folders = ['far/in:/data']"));
+    home.write("wide/narrow/file", "");
+    home.write("far/in/file", "");
+    let daemon = home.serve();
+    for nested in ["wide/narrow:/data:rw", "far:/data:rw"] {
+        assert!(!reload(&daemon, &grant(nested)), "{nested}");
+    }
+    // An unchanged profile is not looked at again.
+    let _door = UnixListener::bind(daemon.folder().join("wide/door")).unwrap();
+    assert!(reload(&daemon, &(grant("wide:/data:rw") + "idle_timeout = 9")));
 }

@@ -37,8 +37,16 @@ pub(super) async fn check(
 }
 
 /// Stands before every route that is not open to all.
-pub(super) async fn require_caller(request: Request, next: Next) -> Result<Response> {
+pub(super) async fn require_caller(
+    State(service): State<Arc<Service>>,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
     if request.extensions().get::<Caller>().is_some() {
+        // Some routes would put the refusal inside a 200, where no balancer sees it.
+        if request.uri().path() != "/metrics" {
+            service.check_open()?;
+        }
         return Ok(next.run(request).await);
     }
     let why = match bearer(request.headers()) {

@@ -54,7 +54,7 @@ pub(super) fn router(service: &Arc<Service>) -> Router {
     let guarded = guarded
         .route("/mcp", any_service(mcp::http_service(service.clone())).layer(buffer))
         .method_not_allowed_fallback(wrong_method)
-        .route_layer(middleware::from_fn(gate::require_caller));
+        .route_layer(middleware::from_fn_with_state(service.clone(), gate::require_caller));
     open.method_not_allowed_fallback(wrong_method)
         .merge(guarded)
         .fallback(no_route)

@@ -26,6 +26,8 @@ const MAX_TCP_CONNECTIONS: usize = 16_384;
 const IDLE_CHECK: Duration = Duration::from_secs(5);
 /// How long clients have to read their last answers, once the service has shut down.
 const FAREWELL_TIME: Duration = Duration::from_secs(2);
+/// How long a client that has just connected to a stopping daemon has to send its request.
+const LAST_CALL: Duration = Duration::from_millis(200);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 /// What a daemon tells clients about itself.
@@ -92,14 +94,15 @@ pub async fn serve(
     tracing::info!("stopping");
     tokio::select! {
         biased;
-        () = daemon.service.shutdown() => {}
         () = accept_tcp => unreachable!("it never completes"),
+        () = daemon.service.shutdown() => {}
     }
+    daemon.connections.close();
+    daemon.tcp_connections.close();
+    // A balancer can try another replica after a 503, but not after a connection that just closes.
+    let _ = timeout(LAST_CALL, daemon.tcp_connections.wait()).await;
     daemon.drained.cancel();
-    let closed = [&daemon.connections, &daemon.tcp_connections].map(|connections| {
-        connections.close();
-        connections.wait()
-    });
+    let closed = [daemon.connections.wait(), daemon.tcp_connections.wait()];
     let _ = timeout(FAREWELL_TIME, join_all(closed)).await;
     Ok(())
 }

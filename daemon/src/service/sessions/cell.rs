@@ -30,6 +30,9 @@ impl Service {
             return Ok(CellOutcome { outcome, value: None, state, session_created: false });
         };
         let (session, session_created) = self.session_for(caller, &cell)?;
+        if session_created {
+            self.confirm(caller, &session)?;
+        }
         let turn = tokio::select! {
             biased;
             turn = session.turn.lock() => Some(turn),
@@ -37,6 +40,7 @@ impl Service {
         };
         let report = if turn.is_some() {
             let visit = self.visit(&session, &mut exchange).await?;
+            self.renew(caller)?;
             let queue = queued.elapsed();
             attempt.set_profile(&visit.tenancy.profile.name);
             let report = self.run_cell(&visit, &place, cell, exchange).await;

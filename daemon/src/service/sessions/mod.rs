@@ -18,6 +18,7 @@ pub use self::registry::Tether;
 pub(super) use self::registry::{Sessions, check_id};
 pub(super) use self::session::Visit;
 use self::session::{End, Session, Tenancy};
+use super::activity::cancelled;
 use super::attempt::Attempt;
 use super::{Caller, Exchange, Service, activity, job};
 use crate::runtime::Room;
@@ -32,12 +33,14 @@ impl Service {
         attempt: &mut Attempt,
     ) -> Result<SessionReply, Failure> {
         let _work = self.activity.begin()?;
+        self.renew(caller)?;
         let find = |id: &str| self.sessions.find(&caller.owner, id);
         match request {
             SessionRequest::Create { id, options } => {
                 let options = self.checked(caller, options)?;
                 caller.charge().await?;
                 let session = self.sessions.create(caller, id, options)?;
+                self.confirm(caller, &session)?;
                 self.visit(&session, &mut exchange).await?;
                 Ok(SessionReply::Session(session.info()))
             }
@@ -89,6 +92,11 @@ impl Service {
     /// The caller's sessions that are made with this tether end when it is dropped.
     pub fn tether(&self, caller: &Caller) -> Tether {
         self.sessions.tether(&caller.owner)
+    }
+
+    /// Ends a new session whose key was withdrawn while it was being made.
+    fn confirm(&self, caller: &Caller, session: &Session) -> Result<(), Failure> {
+        self.renew(caller).map(drop).inspect_err(|why| session.end(End::Unborn(why.clone())))
     }
 
     /// `options`, with a profile that the caller may use.
@@ -190,8 +198,4 @@ async fn remove(session: &Session, force: bool) -> Result<SessionReply, Failure>
     session.end(End::Removed);
     session.vacated().await;
     Ok(SessionReply::Done)
-}
-
-fn cancelled() -> Failure {
-    Failure::unavailable("the request was cancelled")
 }
