@@ -35,9 +35,15 @@ def execute(client: Any, code: str) -> str:
 
 
 def llm_sandbox(image: str, lifetime: ExitStack) -> Runner:
-    config = PoolConfig(min_pool_size=2, max_pool_size=4)
-    pool = create_pool_manager(config=config, image=image, skip_environment_setup=True)
+    config = PoolConfig(min_pool_size=1, max_pool_size=1)
+    options = {"network_mode": "none", "stop_signal": "SIGKILL"}
+    pool = create_pool_manager(
+        config=config, image=image, skip_environment_setup=True, runtime_configs=options
+    )
     lifetime.callback(pool.close)
+    # Its own set-up would need the network, to upgrade pip.
+    with SandboxSession(pool=pool) as session:
+        session.execute_command("python3 -m venv --without-pip /sandbox/.sandbox-venv")
 
     def run(code: str, _untimed: ExitStack) -> str:
         with SandboxSession(pool=pool) as session:
