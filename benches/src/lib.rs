@@ -1,6 +1,6 @@
 //! Measures emberd beside its alternatives, all on one interpreter and in one run.
 //!
-//! `latency.rs` holds the criterion benchmarks and the targets, and `loadtest` puts a front under
+//! `latency/` holds the criterion benchmarks and the targets, and `loadtest` puts a front under
 //! load. `docs/performance.md` has the method and the figures.
 
 pub mod baselines;

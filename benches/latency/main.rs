@@ -1,0 +1,196 @@
+//! Latencies beside their baselines. Criterion reports each; a table at the end has the medians and
+//! holds them to the targets. Arguments filter by name: `cargo bench -p emberd-bench -- embedded`.
+
+#![allow(clippy::print_stdout, reason = "the report is this program's output")]
+
+mod suite;
+mod targets;
+
+use std::net::SocketAddr;
+use std::process::ExitCode;
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::Result;
+use emberd_bench::snippets::{self, Snippet};
+use emberd_bench::{Setup, Subject, baselines, fronts};
+use emberd_proto::Script;
+use emberd_testkit::{Daemon, Mode, eventually, host};
+
+use self::suite::Suite;
+
+/// Between requests, so that a spare is ready and the caches have cooled as they would in use.
+const APART: Duration = Duration::from_millis(20);
+
+fn main() -> Result<ExitCode> {
+    let setup = &Setup::new()?;
+    let filters = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    let (mut suite, print) = (Suite::new(filters), &snippets::print());
+    suite.group = "others";
+    suite.sample("bubblewrap", APART, || Ok(vec![("", baselines::bubblewrap(setup, print))]))?;
+    suite.sample("docker run", APART, || Ok(vec![("", baselines::docker_run(print))]))?;
+    suite.sample("llm-sandbox", APART, || Ok(vec![("", baselines::llm_sandbox(setup, print)?)]))?;
+    for mode in [Mode::EmbeddedRecycle, Mode::DockerRecycle] {
+        suite.group = mode.runtime();
+        let (daemon, address) = setup.serve(mode, &[])?;
+        measure_runs(&mut suite, setup, &daemon, address)?;
+        measure_sessions(&mut suite, setup, &daemon)?;
+        measure_checkpoints(&mut suite, &daemon)?;
+        measure_scaling(&mut suite, &daemon, address)?;
+        drop(daemon);
+        measure_cold_containers(&mut suite, setup, mode)?;
+    }
+    suite.print();
+    Ok(if targets::judge(&mut suite) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn measure_runs(
+    suite: &mut Suite,
+    setup: &Setup,
+    daemon: &Daemon,
+    address: SocketAddr,
+) -> Result<()> {
+    let (socket, print) = (daemon.socket(), &snippets::print());
+    let beside_python = |snippet: &Snippet| {
+        let ours = settled(daemon, fronts::socket(socket, snippet)?)?;
+        Ok(vec![("", ours), ("python3", baselines::unsandboxed(setup, snippet))])
+    };
+    let quick = [snippets::print(), snippets::pandas(), snippets::million_lines()];
+    for snippet in quick.iter().chain(&snippets::others()) {
+        suite.sample(&snippet.name, APART, || beside_python(snippet))?;
+    }
+    suite.repeat(
+        "computation",
+        3,
+        || (),
+        || {
+            let work = &snippets::computation();
+            Ok(vec![
+                ("", fronts::socket(socket, work)?),
+                ("python3", baselines::unsandboxed(setup, work)),
+            ])
+        },
+    )?;
+    suite.repeat("back to back", 1000, || (), || Ok(vec![("", fronts::socket(socket, print)?)]))?;
+
+    let beside_socket = |other| Ok(vec![("", other), ("plain", fronts::socket(socket, print)?)]);
+    suite.sample("HTTP", APART, || beside_socket(fronts::http(address, print)))?;
+    let script = Script::new(print.code.clone()).requirements(["humanize"]);
+    suite.sample("cached requirements", APART, || {
+        beside_socket(fronts::script(socket, print, script)?)
+    })
+}
+
+fn measure_sessions(suite: &mut Suite, setup: &Setup, daemon: &Daemon) -> Result<()> {
+    let (socket, print, chart) = (daemon.socket(), &snippets::print(), &snippets::chart());
+    suite.sample("first cell", APART, || {
+        let ours = settled(daemon, fronts::new_session(socket, print)?)?;
+        Ok(vec![("", ours), ("ipykernel", baselines::new_kernel(setup, print)?)])
+    })?;
+    suite.sample("chart", APART, || {
+        Ok(vec![
+            ("", settled(daemon, fronts::new_session(socket, chart)?)?),
+            ("python3", baselines::unsandboxed(setup, chart)),
+            // The drawing alone, which no sandbox can save.
+            ("warm ipykernel", baselines::warm_kernel(setup, chart)?),
+        ])
+    })?;
+    let warm_cell = || settled(daemon, fronts::warm_cell(socket, false, "", print)?);
+    suite.sample("warm cell", Duration::ZERO, || {
+        Ok(vec![("", warm_cell()?), ("ipykernel", baselines::warm_kernel(setup, print)?)])
+    })?;
+    let until_paused = || sleep(Duration::from_millis(1200));
+    suite.repeat("paused session", 5, until_paused, || Ok(vec![("", warm_cell()?)]))
+}
+
+/// Each with a large frame loaded.
+fn measure_checkpoints(suite: &mut Suite, daemon: &Daemon) -> Result<()> {
+    let (socket, frame) = (daemon.socket(), snippets::LARGE_FRAME);
+    let pause = || sleep(Duration::from_millis(100));
+    let with_and_without = |code| {
+        let cell = |on| {
+            settled(daemon, fronts::warm_cell(socket, on, frame, &Snippet::new("cell", code, ""))?)
+        };
+        Ok(vec![("", cell(true)?), ("plain", cell(false)?)])
+    };
+    suite.repeat("checkpoint", 40, pause, || with_and_without("x = 1"))?;
+    suite.repeat("checkpoint, at once", 30, || (), || with_and_without("x = 1"))?;
+    let rewrite = || with_and_without("frame.loc[:, 'a'] = 2.0");
+    suite.repeat("checkpoint, rewrite", 9, pause, rewrite)?;
+    let next = Snippet::new("recovery", "print(len(frame))", "12500000\n");
+    suite.repeat("recovery", 25, pause, || {
+        Ok(vec![("", settled(daemon, fronts::recovery(socket, frame, &next)?)?)])
+    })
+}
+
+/// The same work at ten times its usual size, and at that size.
+fn measure_scaling(suite: &mut Suite, daemon: &Daemon, address: SocketAddr) -> Result<()> {
+    const DONE: &str = "print('done')";
+    let socket = daemon.socket();
+    let script = |script| fronts::script(socket, &Snippet::new("scaled", "", "done\n"), script);
+    let code = |scale| script(Script::new("x = 1\n".repeat(scale * 1000) + DONE));
+    let stdin = |scale| {
+        let code = format!("import sys; sys.stdin.read(); {DONE}");
+        script(Script::new(code).stdin(vec![7; scale * 500_000]))
+    };
+    let output = |scale| {
+        script(Script::new(format!(
+            "import sys; sys.stderr.write('x' * {scale} * 500_000); {DONE}"
+        )))
+    };
+    let files = |scale| {
+        script((0..scale * 100).fold(Script::new(DONE), |it, n| it.file(format!("{n}"), [7; 5000])))
+    };
+    let batch = |scale| Ok(fronts::batch(address, scale * 100));
+    let queue = |scale| fronts::queue(socket, scale * 100);
+    let kinds: [&dyn Fn(usize) -> Result<Subject>; _] =
+        [&code, &stdin, &output, &files, &batch, &queue];
+    for (name, make) in targets::SCALED.into_iter().zip(kinds) {
+        let count = if matches!(name, "batch" | "queue") { 3 } else { 9 };
+        suite.repeat(
+            name,
+            count,
+            || await_rest(daemon),
+            || {
+                for scale in [1, 10] {
+                    // Starts the high-water mark anew.
+                    std::fs::write(format!("/proc/{}/clear_refs", daemon.pid()), "5")?;
+                    make(scale)?()?;
+                    let peak = host::memory(daemon.pid(), "VmHWM") >> 20;
+                    println!("{name} x{scale}: the daemon's peak is {peak} MiB");
+                }
+                Ok(vec![("", make(10)?), ("a tenth", make(1)?)])
+            },
+        )?;
+    }
+    Ok(())
+}
+
+fn measure_cold_containers(suite: &mut Suite, setup: &Setup, mode: Mode) -> Result<()> {
+    let print =
+        |daemon: &Daemon| Ok(vec![("", fronts::socket(daemon.socket(), &snippets::print())?)]);
+    let all_paused = [("EMBERD_POOL_THAWED", "0"), ("EMBERD_POOL_PAUSE_AFTER", "0.01")];
+    let (daemon, _) = setup.serve(mode, &all_paused)?;
+    let paused =
+        || eventually("a paused pool", || daemon.pool().paused >= 4 && daemon.pool().ready == 0);
+    suite.repeat("paused container", 20, paused, || print(&daemon))?;
+
+    let never = if mode.has_engine() { Mode::DockerNever } else { Mode::EmbeddedNever };
+    let (daemon, _) = setup.serve(never, &[])?;
+    suite.repeat("never, warm", 15, || await_rest(&daemon), || print(&daemon))?;
+    suite.repeat("never, back to back", 40, || (), || print(&daemon))
+}
+
+/// `subject`, once the pool that it uses has filled.
+fn settled(daemon: &Daemon, mut subject: Subject) -> Result<Subject> {
+    subject()?;
+    await_rest(daemon);
+    Ok(subject)
+}
+
+fn await_rest(daemon: &Daemon) {
+    let is_resting =
+        || daemon.status().pools.iter().all(|pool| pool.starting + pool.recycling == 0);
+    eventually("a pool at rest", is_resting);
+    sleep(APART);
+}
