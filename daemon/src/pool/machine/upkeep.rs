@@ -21,16 +21,21 @@ impl Machine {
         }
     }
 
-    /// Keeps `size` containers at hand, beside those on long leases.
+    /// Keeps `size` containers at hand, beside those on long leases. Shared ones count by the room
+    /// that they have left, or those that fill side by side would all be full at once.
     pub(super) fn keep_size(&mut self) {
         let settings = self.shape.settings;
         // A container that has yet to start makes no other one surplus.
         let mut at_hand =
             self.select(|slot| slot.phase != Phase::Starting && self.is_at_hand(slot));
         at_hand.sort_by_key(|id| !self.is_reserve(&self.slots[id]));
-        for (rank, id) in at_hand.into_iter().enumerate() {
-            let now = self.clock.now;
+        let capacity = self.shape.capacity as usize;
+        let vacancies = |slot: &Slot| capacity.saturating_sub(slot.leases as usize).max(1);
+        let mut vacancies_before = 0_usize;
+        for id in at_hand {
+            let (now, rank) = (self.clock.now, vacancies_before.div_ceil(capacity));
             let slot = self.slot(id);
+            vacancies_before += vacancies(slot);
             slot.beyond_size = (rank >= settings.size).then(|| slot.beyond_size.unwrap_or(now));
             if slot.is_idle()
                 && let Some(since) = slot.beyond_size
@@ -39,7 +44,8 @@ impl Machine {
                 self.order(id, Order::Destroy(Reason::Surplus));
             }
         }
-        let missing = settings.size.saturating_sub(self.count(|slot| self.is_reserve(slot)));
+        let reserve = self.slots.values().filter(|slot| self.is_reserve(slot)).map(vacancies);
+        let missing = settings.size.saturating_sub(reserve.sum::<usize>().div_ceil(capacity));
         if missing > 0 && !self.unused_losses.holds(&self.clock) {
             self.start(missing);
         }

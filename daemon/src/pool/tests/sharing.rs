@@ -6,7 +6,7 @@ use crate::pool::Shape;
 use crate::pool::machine::Condition;
 
 fn shared(size: usize, capacity: u32) -> World {
-    World::warm(Shape { capacity, ..shape(size, size, 100) })
+    World::warm(Shape { capacity, ..shape(size, size, 1000) })
 }
 
 #[test]
@@ -29,6 +29,19 @@ fn a_steady_stream_of_sessions_never_waits_for_a_start() {
         assert!(world.leases.contains_key(&ticket), "request {ticket} waits");
     }
     assert!(world.containers.len() <= 12);
+}
+
+#[test]
+fn containers_that_fill_side_by_side_get_a_successor_in_time() {
+    let mut world = shared(2, 100);
+    for _ in 0..300 {
+        let pair = ["a"; 2].map(|owner| world.request(owner));
+        world.pass(ms(20));
+        assert!(pair.iter().all(|ticket| world.leases.contains_key(ticket)), "{pair:?} wait");
+    }
+    let containers: Vec<_> = world.containers.keys().copied().collect();
+    world.pass(secs(300));
+    assert!(world.containers.keys().eq(&containers), "an idle pool goes on changing");
 }
 
 #[test]
