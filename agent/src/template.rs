@@ -60,10 +60,12 @@ fn await_answer(
     mut output: PipeReader,
     link: Option<&UnixStream>,
 ) -> Result<Message> {
-    let mut printed = Vec::new();
+    let (mut printed, mut is_printing) = (Vec::new(), true);
     loop {
+        // A pipe at its end is always ready, and the template closes it before it has warmed up.
+        let watched = if is_printing { output.as_fd() } else { socket.as_fd() };
         let mut ready = [
-            PollFd::new(&output, PollFlags::IN),
+            PollFd::from_borrowed_fd(watched, PollFlags::IN),
             PollFd::new(socket, PollFlags::IN),
             PollFd::from_borrowed_fd(link.map_or(socket.as_fd(), AsFd::as_fd), PollFlags::RDHUP),
         ];
@@ -71,6 +73,7 @@ fn await_answer(
         let [has_output, has_answer, hung_up] = ready.map(|it| !it.revents().is_empty());
         let mut chunk = [0; KEPT_OUTPUT];
         let count = if has_output { output.read(&mut chunk)? } else { 0 };
+        is_printing &= !has_output || count > 0;
         printed.extend(&chunk[..count]);
         printed.drain(..printed.len().saturating_sub(KEPT_OUTPUT));
         if hung_up && link.is_some() {
