@@ -1,6 +1,7 @@
 //! Makes sandboxes, and starts their runners.
 
-use std::fs::{self, File};
+use std::fs::File;
+use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -8,6 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use emberd_proto::link::{CHECKPOINT_PROCESSES, Setup, Spare};
 use emberd_proto::units::MIB;
+use rustix::fs::{Mode, OFlags, openat};
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{self, Pid, Resource, Rlimit};
 use tokio::net::unix::pipe;
@@ -135,8 +137,13 @@ impl Factory {
         if listener.is_some() {
             control.next().await?.context("a runner died as it started")?.expect(b"ready")?;
         }
-        let status = fs::read_to_string(format!("/proc/{}/status", pid.as_raw_pid()))?;
-        verify::confinement(pid, &status, self.container_filters, namespaces)?;
+        let folder = File::open(format!("/proc/{pid}"))?;
+        let open = |name, flags| openat(&folder, name, flags | OFlags::CLOEXEC, Mode::empty());
+        // When the container runs out of memory, the kernel should pick the user's code.
+        rustix::io::write(open("oom_score_adj", OFlags::WRONLY)?, b"1000")?;
+        let mut status = String::with_capacity(4096);
+        File::from(open("status", OFlags::RDONLY)?).read_to_string(&mut status)?;
+        verify::confinement(folder.as_fd(), &status, self.container_filters, namespaces)?;
 
         let attendant = Attendant {
             stdin: Some(pipe::Sender::from_owned_fd(stdin)?),
@@ -186,8 +193,7 @@ impl Factory {
             let raised = self.setup.limits.all_processes(true) + CHECKPOINT_PROCESSES;
             limit(Resource::Nproc, processes, raised.into())?;
         }
-        // When the container runs out of memory, the kernel should pick the user's code.
-        Ok(fs::write(format!("/proc/{}/oom_score_adj", runner.as_raw_pid()), "1000")?)
+        Ok(())
     }
 }
 

@@ -31,19 +31,19 @@ pub(crate) const NAMESPACE_NAMES: [&str; 5] = ["pid", "mnt", "net", "ipc", "uts"
 
 /// What `/proc` tells of the host's kernel, keys and hardware.
 const PROC_MASKS: [&str; 13] = [
-    "/proc/acpi",
-    "/proc/asound",
-    "/proc/cmdline",
-    "/proc/config.gz",
-    "/proc/interrupts",
-    "/proc/kallsyms",
-    "/proc/kcore",
-    "/proc/keys",
-    "/proc/latency_stats",
-    "/proc/sched_debug",
-    "/proc/scsi",
-    "/proc/timer_list",
-    "/proc/timer_stats",
+    "acpi",
+    "asound",
+    "cmdline",
+    "config.gz",
+    "interrupts",
+    "kallsyms",
+    "kcore",
+    "keys",
+    "latency_stats",
+    "sched_debug",
+    "scsi",
+    "timer_list",
+    "timer_stats",
 ];
 
 /// What is the same for every init of a container, worked out once.
@@ -55,7 +55,8 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(crate) fn new(setup: &Setup) -> Self {
-        let masks = PROC_MASKS.into_iter().filter(|path| Path::new(path).exists()).collect();
+        let exists = |name: &&str| Path::new("/proc").join(name).exists();
+        let masks = PROC_MASKS.into_iter().filter(exists).collect();
         Self { scratch_options: setup.limits.scratch_options(), masks, has_proxy: setup.has_proxy }
     }
 }
@@ -76,6 +77,8 @@ fn build(plan: &Plan) -> Result<()> {
     let no_programs = MountFlags::NOSUID | MountFlags::NOEXEC;
     mounts::fresh("devpts", "/dev/pts", no_programs, "ptmxmode=666,max=16")?;
     mounts::fresh("proc", "/proc", INERT | no_programs | MountFlags::RDONLY, "")?;
+    // Each path from the root costs a round trip where an engine keeps its images in FUSE.
+    process::chdir("/proc")?;
     plan.masks.iter().try_for_each(|path| mounts::mask(path))?;
     sys::bring_up_loopback().context("cannot bring up the loopback interface")?;
     privileges::keep_only(CapabilitySet::empty())
@@ -86,7 +89,7 @@ fn announce(agent: BorrowedFd, plan: &Plan) -> Result<()> {
     let mut handles = vec![process::pidfd_open(Pid::INIT, PidfdFlags::empty())?];
     handles.push(open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?);
     for name in NAMESPACE_NAMES {
-        handles.push(File::open(format!("/proc/self/ns/{name}"))?.into());
+        handles.push(File::open(format!("self/ns/{name}"))?.into());
     }
     handles.extend(plan.has_proxy.then(proxy::listen).transpose()?);
     let handles: Vec<_> = handles.iter().map(AsFd::as_fd).collect();

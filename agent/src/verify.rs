@@ -1,11 +1,10 @@
 //! Asks the kernel whether the guards are in place, instead of taking Python's word.
 
 use std::fs;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{fstat, stat};
-use rustix::process::Pid;
+use rustix::fs::{AtFlags, fstat, statat};
 
 use crate::init::NAMESPACE_NAMES;
 use crate::meter::field;
@@ -15,17 +14,17 @@ pub(crate) fn own_filter_count() -> Result<Option<u64>> {
     Ok(field(&fs::read_to_string("/proc/self/status")?, "Seccomp_filters:"))
 }
 
-/// Checks that `runner` is confined, given its `/proc` status. It must have one seccomp filter more
-/// than the container's.
+/// Checks that `runner` is confined, given its folder in `/proc` and its status. It must have
+/// one seccomp filter more than the container's.
 pub(crate) fn confinement(
-    runner: Pid,
+    runner: BorrowedFd,
     status: &str,
     container_filters: Option<u64>,
     namespaces: &[OwnedFd],
 ) -> Result<()> {
     credentials(status, container_filters).context("a sandbox is not confined")?;
     for (name, expected) in NAMESPACE_NAMES.iter().zip(namespaces) {
-        let joined = stat(format!("/proc/{}/ns/{name}", runner.as_raw_pid()))?;
+        let joined = statat(runner, format!("ns/{name}"), AtFlags::empty())?;
         ensure!(
             joined.st_ino == fstat(expected)?.st_ino,
             "a sandbox is not in its {name} namespace"

@@ -86,6 +86,9 @@ def take(control: Control, ours: Collection[int]) -> None:
     # None of the user's handlers may run in the middle of this, or hear of its processes.
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
     try:
+        sleep(_REPRIEVE)
+        # What holds now also holds for a copy when it wakes.
+        _check_it_is_alone()
         while _copy(control, ours):
             control.send(b"ready")
     except _Unfaithful as why:
@@ -98,8 +101,6 @@ def take(control: Control, ours: Collection[int]) -> None:
 
 def _copy(control: Control, ours: Collection[int]) -> bool:
     """Returns false in the original, and true in a copy that has been woken."""
-    sleep(_REPRIEVE)
-    _check_it_is_alone()
     files = [_OpenFile(number) for number in open_descriptors() if number not in ours]
     go_between = native.fork_quietly()
     if go_between:

@@ -20,7 +20,8 @@ _LANDLOCK_RESTRICT_SELF = 446
 _libc = ctypes.PyDLL(None, use_errno=True)
 _setns, _capset, _prctl = _libc.setns, _libc.capset, _libc.prctl
 _syscall, _fflush, _py_exit = _libc.syscall, _libc.fflush, _libc.Py_Exit
-_fork = _libc.fork
+_fork, _allocate = _libc.fork, _libc.PyObject_Malloc
+_allocate.restype = ctypes.c_size_t
 _CAPABILITY_HEADER = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
 _NO_CAPABILITIES = (ctypes.c_uint32 * 6)()
 
@@ -72,6 +73,21 @@ def fork_quietly() -> int:
     pid: int = _fork()
     _check(min(pid, 0), "fork")
     return pid
+
+
+def fill_heap_holes() -> None:
+    """Uses up the gaps between Python's small objects, for good.
+
+    A fork would put its first objects there, and copy a page for each. Now they lie side by side.
+    """
+    for size in range(16, 513, 16):
+        last = adjacent = 0
+        # Another allocator may never hand out neighbours.
+        for _ in range((1 << 19) // size):
+            address = _allocate(size)
+            last, adjacent = address, adjacent + 1 if address == last + size else 0
+            if adjacent == min(24, 2048 // size):
+                break
 
 
 def flush_c_streams() -> None:

@@ -7,8 +7,8 @@ import builtins
 import os
 import sys
 
-from . import cells, checkpoint, ending, figures, native, stdio
-from .messages import CONTROL, Control, text
+from . import cells, checkpoint, ending, figures, native, stdio, warmup
+from .messages import CONTROL, Control, decode, encode, text
 from .packages import Packages
 
 TYPE_CHECKING = False
@@ -67,7 +67,18 @@ class Notebook:
                 has_loop = self._loop is not None and not self._loop.is_closed()
                 ours = self._loop_descriptors if has_loop else ()
                 checkpoint.take(self._control, {0, 1, 2, CONTROL, *ours})
+                self._rehearse()
             order = self._control.receive()
+
+    def _rehearse(self) -> None:
+        """After a fork each page is copied as it is written. This does that for the usual ones."""
+        try:
+            order = decode(encode(b"cell", text(warmup.CELL, _MAX_VALUE)))
+            for code in filter(None, cells.Compiler().compile(order[1].decode(), "<warm-up>")):
+                eval(code, {})
+        except Exception:
+            # A cell may have replaced a built-in function. The next one is then only slower.
+            return
 
     def _run_magic(self, line: str) -> None:
         if line == "%restart":

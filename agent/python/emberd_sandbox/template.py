@@ -32,6 +32,7 @@ def serve(interpreter: Interpreter) -> None:
     inherited = [descriptor for descriptor in checkpoint.open_descriptors() if descriptor > 2]
     # The collector would otherwise write to, and so copy, every page of objects in each fork.
     gc.freeze()
+    native.fill_heap_holes()
     agent.send(messages.encode(b"ready", sys.version.split()[0].encode()))
 
     handles, is_to_be_warm = _answer_until_forked(agent)

@@ -20,6 +20,8 @@ assert sys.argv is not None
 print(len(sys.argv))
 """
 
+CELL = "pair = [n * 2.5 for n in (1, 2)], {'key': 'text'}\nlen(pair)"
+
 _FRAMES = """
 import pandas
 table = pandas.DataFrame({"count": [5, 8], "price": [0.5, 1.25]})
