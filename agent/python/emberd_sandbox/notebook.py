@@ -36,6 +36,17 @@ def _describe(thing: object) -> str:
     return repr(thing)
 
 
+def rehearse() -> None:
+    """Goes through a cell's motions."""
+    try:
+        order = decode(encode(b"cell", text(warmup.CELL, _MAX_VALUE)))
+        for code in filter(None, cells.Compiler().compile(order[1].decode(), "<warm-up>")):
+            eval(code, {})
+    except Exception:
+        # A cell may have replaced a built-in function. The next one is then only slower.
+        return
+
+
 def _ignore_interrupt(_number: int, _frame: object) -> None:
     """Between cells, where it has come too late. Children would inherit SIG_IGN."""
 
@@ -67,18 +78,9 @@ class Notebook:
                 has_loop = self._loop is not None and not self._loop.is_closed()
                 ours = self._loop_descriptors if has_loop else ()
                 checkpoint.take(self._control, {0, 1, 2, CONTROL, *ours})
-                self._rehearse()
+                # After a fork each page is copied as it is written, which is slow.
+                rehearse()
             order = self._control.receive()
-
-    def _rehearse(self) -> None:
-        """After a fork each page is copied as it is written. This does that for the usual ones."""
-        try:
-            order = decode(encode(b"cell", text(warmup.CELL, _MAX_VALUE)))
-            for code in filter(None, cells.Compiler().compile(order[1].decode(), "<warm-up>")):
-                eval(code, {})
-        except Exception:
-            # A cell may have replaced a built-in function. The next one is then only slower.
-            return
 
     def _run_magic(self, line: str) -> None:
         if line == "%restart":

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 def reseed() -> None:
     loaded: dict[str, Any] = sys.modules
     if "numpy.random" in loaded:
-        loaded["numpy.random"].seed(memoryview(os.urandom(32)).cast("I").tolist())
+        # `seed` would do, but it takes a hundred pages to turn its argument into an array.
+        loaded["numpy.random"].set_state(("MT19937", memoryview(os.urandom(2496)).cast("I"), 624))
     if "tempfile" in loaded:
         loaded["tempfile"]._name_sequence = None
     if "_ssl" in loaded:

@@ -10,7 +10,7 @@ import gc
 import os
 import sys
 
-from . import checkpoint, confine, figures, messages, native, randomness, runner, stdio
+from . import checkpoint, confine, figures, messages, native, notebook, randomness, runner, stdio
 from .interpreter import Interpreter
 
 _MAX_PACKET = 1 << 16
@@ -65,7 +65,9 @@ def _load(interpreter: Interpreter, preload: list[str]) -> None:
         raise RuntimeError("the preloads leave a thread running, which no fork could inherit")
     for _ in range(10):
         # Often enough for the interpreter to specialise our own code, and fill its caches.
+        randomness.reseed()
         runner.rehearse(interpreter)
+        notebook.rehearse()
 
 
 def _answer_until_forked(agent: _socket.socket) -> tuple[confine.Handles, bool]:
