@@ -43,9 +43,8 @@ class Project:
 
     def show_warnings(self):
         lines = self.compose("logs").splitlines()
-        unusual = [
-            line for line in lines if not re.search("INFO|without cgroups|^[^|]*[|] *$", line)
-        ]
+        usual = "INFO|without cgroups|while connecting to upstream|^[^|]*[|] *$"
+        unusual = [line for line in lines if not re.search(usual, line)]
         print(*unusual[-12:], sep="\n", flush=True)
 
     def containers(self, *service):
@@ -155,6 +154,12 @@ class Production(unittest.TestCase):
         repl = [os.environ["EMBERD"], "--url", f"http://{self.api.address}", "repl"]
         said = run(*repl, "--profile=default", input="x = 6\nx * 7\n", env={"EMBERD_API_KEY": KEY})
         self.assertEqual(said, "42")
+
+    def test_with_no_replica_left_the_answer_says_so(self):
+        docker("kill", *self.replicas)
+        status, answer = self.api.ask("POST", "runs", {"code": "1"})
+        self.assertEqual(status, 502)
+        self.assertIn("no replica answered", answer["error"]["message"])
 
     def test_no_run_fails_in_a_rolling_restart(self):
         slow = "import time; time.sleep(8); print('finished')"

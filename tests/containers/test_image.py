@@ -42,7 +42,9 @@ class Image(unittest.TestCase):
         self.assertEqual(state(container)["ExitCode"], 0)
 
     def test_a_sandbox_has_nothing_of_the_daemons(self):
-        as_in_a_pod = "--tmpfs=/var/lib/emberd:mode=0777,exec"
+        # As a pod's empty volume is.
+        open_to_all = "volume-opt=type=tmpfs,volume-opt=device=tmpfs,volume-opt=o=mode=0777"
+        as_in_a_pod = f"--mount=type=volume,dst=/var/lib/emberd,volume-nocopy,{open_to_all}"
         container = self.serve("--env", "API_KEY=given-key", as_in_a_pod)
         self.assertNotIn("EMBERD_API_KEY=", docker("logs", container))
         probe = """

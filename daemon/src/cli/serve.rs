@@ -71,7 +71,7 @@ fn daemon(
     if let Some(key) = &sources.fallback_key
         && loaded.settings.api_key.as_ref() == Some(key)
     {
-        stdio::print(format!("EMBERD_API_KEY={}", key.expose()))?;
+        stdio::print(format!("EMBERD_API_KEY={}\n", key.expose()))?;
     }
     if handed_lock.is_some() {
         // Only now, since the client's relative paths start from its folder.

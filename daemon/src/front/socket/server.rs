@@ -2,6 +2,7 @@
 
 use std::future::pending;
 use std::io::{self, Write};
+use std::iter;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -84,7 +85,7 @@ pub async fn serve(
         }
     };
     on_ready();
-    let mut accept_tcp = Box::pin(daemon.accept_tcp(port));
+    let mut accept_tcp = Box::pin(daemon.accept_tcp(port.as_ref()));
     tokio::select! {
         () = daemon.stopping.cancelled() => {}
         () = daemon.accept(listener, file.group) => {}
@@ -96,6 +97,9 @@ pub async fn serve(
         biased;
         () = accept_tcp => unreachable!("it never completes"),
         () = daemon.service.shutdown() => {}
+    }
+    if let Some(Err(error)) = port.map(|port| daemon.close_port(port)) {
+        tracing::warn!(%error, "cannot take the last connections");
     }
     daemon.connections.close();
     daemon.tcp_connections.close();
@@ -117,7 +121,7 @@ impl Daemon {
         }
     }
 
-    async fn accept_tcp(self: &Arc<Self>, listener: Option<TcpListener>) {
+    async fn accept_tcp(self: &Arc<Self>, listener: Option<&TcpListener>) {
         let Some(listener) = listener else { return pending().await };
         loop {
             match listener.accept().await {
@@ -125,6 +129,18 @@ impl Daemon {
                 Err(error) => back_off(error).await,
             }
         }
+    }
+
+    /// Closing resets the connections that wait, and the runtime may not have heard of them yet.
+    fn close_port(self: &Arc<Self>, port: TcpListener) -> io::Result<()> {
+        let port = port.into_std()?;
+        let last: Vec<_> =
+            iter::from_fn(move || port.accept().ok()).take(MAX_TCP_CONNECTIONS).collect();
+        for (stream, address) in last {
+            stream.set_nonblocking(true)?;
+            self.admit_tcp(TcpStream::from_std(stream)?, Some(Peer::Address(address)));
+        }
+        Ok(())
     }
 
     fn admit_tcp(self: &Arc<Self>, stream: TcpStream, peer: Option<Peer>) {
