@@ -85,8 +85,8 @@ fn only_explained_deviations_pass_the_benchmark(rig: &Rig) {
 
     // One with the daemon's label and the engine's defaults. The home's janitor removes it.
     let label = format!("--label=emberd.socket={}", daemon.socket().display());
-    let stock = ["run", "--detach", "--network=none", &label, engine::IMAGE, "sleep", "300"];
-    engine::docker(stock).ok();
+    let stock = ["run", "--detach", "--network=none", &label].into_iter();
+    engine::docker(stock.chain(engine::MODEST_LIMITS).chain([engine::IMAGE, "sleep", "300"])).ok();
     let broken = with_status(&daemon.cli(["doctor", "--json", "--compliance"]), "fail");
     for item in ["5.4 capabilities", "5.11 memory", "5.13 root file system", "5.26 new privileges"]
     {

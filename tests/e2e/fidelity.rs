@@ -88,7 +88,7 @@ fn baseline(daemon: &Daemon, programs: &BTreeMap<String, Program>) -> BTreeMap<S
     let mut command = if daemon.mode.has_engine() {
         let mut docker = Command::new("docker");
         docker.args(["run", "--rm", "--interactive", "--network=none", "--user=61000:61000"]);
-        docker.args(["--entrypoint", &python, engine::IMAGE]);
+        docker.args(engine::MODEST_LIMITS).args(["--entrypoint", &python, engine::IMAGE]);
         docker
     } else {
         // The host's own packages are no part of a sandbox's Python, so they are covered here too.

@@ -11,6 +11,9 @@ use crate::Exited;
 /// The image that `emberd image build` makes.
 pub const IMAGE: &str = "emberd-sandbox:latest";
 
+/// For `docker run`. Podman would otherwise ask for higher limits than root may set everywhere.
+pub const MODEST_LIMITS: [&str; 2] = ["--ulimit=nofile=1024:4096", "--ulimit=nproc=4096"];
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Container {
     pub id: String,

@@ -112,6 +112,10 @@ class Daemon:
         """What a command that must succeed prints."""
         return sh(*self._command(*arguments))
 
+    def repl(self):
+        command, pipe = self._command("repl", "--profile=default"), subprocess.PIPE
+        return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+
     def status(self):
         return json.loads(self.command("status", "--json"))
 

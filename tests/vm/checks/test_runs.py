@@ -48,12 +48,13 @@ class Runs:
     apparmor_profiles = False
     reuse = "recycle"
     limits = "cgroup v2"
+    config = ""
 
     @classmethod
     def setUpClass(cls):
         if cls.apparmor_profiles:
             install_profiles(cls)
-        cls.daemon = Daemon(User(**cls.user), cls.runtime)
+        cls.daemon = Daemon(User(**cls.user), cls.runtime, cls.config)
         cls.addClassCleanup(cls.daemon.stop)
 
     def test_status_tells_what_the_host_allows(self):
@@ -162,6 +163,32 @@ class DockerInTheGroupWithoutTheProfile(DockerWithoutTheProfile, unittest.TestCa
 
 class DockerInTheGroupWithTheProfile(Limits, DockerWithTheProfile, unittest.TestCase):
     user = {"groups": "docker"}
+
+
+class Shared(Limits, Runs):
+    reuse = "share"
+    config = 'reuse = "share"\n'
+    apparmor_profiles = True
+
+    def test_an_idle_session_is_frozen_alone(self):
+        def frozen():
+            states = Path("/sys/fs/cgroup").rglob("shared-*/*/cgroup.freeze")
+            return sum(state.read_text() == "1\n" for state in states)
+
+        with self.daemon.repl() as repl:
+            print("x = 42", file=repl.stdin, flush=True)
+            eventually("its cgroup is frozen", lambda: frozen() == 1)
+            self.assertEqual(repl.communicate("x\n")[0], "42\n")
+
+
+class SharedEmbedded(Shared, unittest.TestCase):
+    runtime = "embedded"
+    user = {"session": True}
+
+
+class SharedInDocker(Shared, unittest.TestCase):
+    runtime = "docker"
+    user = {"root": True}
 
 
 class Podman(Runs):
