@@ -28,8 +28,8 @@ pub(super) struct Args {
 }
 
 pub(super) async fn run(args: Args) -> Result<()> {
-    let flags = args.profile.map(|name| ("profile", name)).into_iter().collect();
-    let sources = Sources { flags, env_file: args.env_file, ..Sources::default() };
+    let sources = Sources::with_flags([("profile", args.profile)]);
+    let sources = Sources { env_file: args.env_file, ..sources };
     let loaded = config::load(&sources)?;
     let profile = loaded.settings.profile.clone();
     let daemon = Arc::new(Daemon { sources, loaded, tether: Mutex::default() });

@@ -54,6 +54,14 @@ pub struct Sources {
     pub flags: Vec<(&'static str, String)>,
 }
 
+impl Sources {
+    /// The usual ones, and those of `flags` that were given.
+    pub fn with_flags(flags: impl IntoIterator<Item = (&'static str, Option<String>)>) -> Self {
+        let flags = flags.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+        Self { flags, ..Self::default() }
+    }
+}
+
 /// The effective settings, and an account of each.
 #[derive(Debug, Clone)]
 pub struct Loaded {

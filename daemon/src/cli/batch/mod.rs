@@ -69,8 +69,7 @@ struct Printed {
 
 pub(super) async fn run(args: Args) -> Result<ExitCode> {
     let flags = [("profile", args.profile), ("timeout", args.timeout), ("memory", args.memory)];
-    let flags = flags.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
-    let sources = Sources { flags, ..Sources::default() };
+    let sources = Sources::with_flags(flags);
     let loaded = config::load(&sources)?;
     let (source, length) = open(&args.file).with_context(|| unreadable(&args.file))?;
 

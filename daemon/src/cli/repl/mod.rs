@@ -44,8 +44,7 @@ pub(super) struct Args {
 
 pub(super) async fn run(args: Args) -> Result<ExitCode> {
     let flags = [("profile", args.profile), ("timeout", args.timeout), ("memory", args.memory)];
-    let flags = flags.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
-    let sources = Sources { flags, ..Sources::default() };
+    let sources = Sources::with_flags(flags);
     let loaded = config::load(&sources)?;
     let tether = Tether::open(&sources, &loaded).await?;
     let mut repl =

@@ -73,8 +73,7 @@ impl Args {
     pub(super) fn sources(&self) -> Sources {
         let flags =
             [("profile", &self.profile), ("timeout", &self.timeout), ("memory", &self.memory)];
-        let flags = flags.into_iter().filter_map(|(key, value)| Some((key, value.clone()?)));
-        Sources { flags: flags.collect(), ..Sources::default() }
+        Sources::with_flags(flags.map(|(key, value)| (key, value.clone())))
     }
 
     /// The request, but for its files and settings.
