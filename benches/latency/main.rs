@@ -142,7 +142,8 @@ fn measure_scaling(suite: &mut Suite, daemon: &Daemon, address: SocketAddr) -> R
         script((0..scale * 100).fold(Script::new(DONE), |it, n| it.file(format!("{n}"), [7; 5000])))
     };
     let batch = |scale| Ok(fronts::batch(address, scale * 100));
-    let queue = |scale| fronts::queue(socket, scale * 100);
+    // Both sizes hold their connections at once, and the socket takes 1,024.
+    let queue = |scale| fronts::queue(socket, scale * 80);
     let kinds: [&dyn Fn(usize) -> Result<Subject>; _] =
         [&code, &stdin, &output, &files, &batch, &queue];
     for (name, make) in targets::SCALED.into_iter().zip(kinds) {
