@@ -64,7 +64,9 @@ fn measure_runs(
         3,
         || (),
         || {
-            let work = &snippets::computation();
+            // Ten seconds' worth, on this machine.
+            let twenty_million = baselines::unsandboxed(setup, &snippets::computation(20))()?;
+            let work = &snippets::computation(200_000 / u64::try_from(twenty_million.as_millis())?);
             Ok(vec![
                 ("", fronts::socket(socket, work)?),
                 ("python3", baselines::unsandboxed(setup, work)),

@@ -45,11 +45,13 @@ pub fn chart() -> Snippet {
     Snippet::new("chart", code, "PNG\n")
 }
 
-/// About ten seconds of pure Python.
-pub fn computation() -> Snippet {
-    let code = "def spin(n):\n    total = 0\n    for i in range(n):\n        total += i & 3\n    \
-        return total\nprint(spin(300_000_000))";
-    Snippet::new("computation", code, "450000000\n")
+/// Pure Python, for `millions` of rounds.
+pub fn computation(millions: u64) -> Snippet {
+    let code = format!(
+        "def spin(n):\n    total = 0\n    for i in range(n):\n        total += i & 3\n    \
+        return total\nprint(spin({millions}_000_000))"
+    );
+    Snippet::new("computation", &code, &format!("{}\n", millions * 1_500_000))
 }
 
 pub fn million_lines() -> Snippet {
