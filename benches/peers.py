@@ -7,22 +7,27 @@ from __future__ import annotations
 
 import json
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from jupyter_client.manager import start_new_kernel
+from jupyter_client.manager import KernelManager
 from llm_sandbox import SandboxSession
 from llm_sandbox.pool import PoolConfig, create_pool_manager
 
 Runner = Callable[[str, ExitStack], str]
 
 
-def open_kernel(cleanup: ExitStack) -> Any:
-    manager, client = start_new_kernel()
+def open_kernel(cleanup: ExitStack, **address: str) -> Any:
+    manager = KernelManager(**address)
+    manager.start_kernel()
     cleanup.callback(manager.shutdown_kernel, now=True)
+    client = manager.client()
+    client.start_channels()
     cleanup.callback(client.stop_channels)
+    client.wait_for_ready(timeout=60)
     return client
 
 
@@ -54,7 +59,11 @@ def llm_sandbox(image: str, lifetime: ExitStack) -> Runner:
 
 def runner(lifetime: ExitStack) -> Runner:
     if sys.argv[1] == "new-kernel":
-        return lambda code, untimed: execute(open_kernel(untimed), code)
+        # Kernels that start at once on TCP can pick the same port.
+        sockets = lifetime.enter_context(tempfile.TemporaryDirectory()) + "/kernel"
+        return lambda code, untimed: execute(
+            open_kernel(untimed, transport="ipc", ip=sockets), code
+        )
     if sys.argv[1] == "warm-kernel":
         client = open_kernel(lifetime)
         return lambda code, _untimed: execute(client, code)
