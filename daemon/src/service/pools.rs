@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use emberd_proto::{Event, Failure, FailureKind};
 use futures_util::future::join_all;
-use nix::sys::resource::{Resource, getrlimit};
 use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
 use tokio::sync::mpsc;
 
 use super::supply::{self, Furnished, Supply};
@@ -214,7 +214,7 @@ impl Pools {
 /// `pool.capacity`, or as many sandboxes as an agent could have the descriptors for.
 fn capacity(settings: &Settings) -> u32 {
     const DESCRIPTORS_EACH: u64 = 32;
-    let most = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(_, hard)| hard);
+    let most = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
     let fitting = u32::try_from(most / DESCRIPTORS_EACH).unwrap_or(u32::MAX);
     settings.pool.capacity.min(fitting.max(2))
 }

@@ -8,7 +8,7 @@ use anyhow::Result;
 use metrics::{Label, counter, describe_counter, describe_gauge, describe_histogram};
 use metrics::{gauge, histogram};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
-use nix::sys::resource::{Resource, getrlimit};
+use rustix::process::{Resource, getrlimit};
 
 use super::{Ending, Record};
 
@@ -127,7 +127,7 @@ pub fn render() -> String {
     for (name, value) in [
         ("process_resident_memory_bytes", resident.map(|kibibytes| kibibytes << 10)),
         ("process_open_fds", open.ok()),
-        ("process_max_fds", getrlimit(Resource::RLIMIT_NOFILE).ok().map(|(soft, _)| soft)),
+        ("process_max_fds", getrlimit(Resource::Nofile).current),
     ] {
         value.inspect(|&value| gauge!(name).set(figure(value)));
     }
