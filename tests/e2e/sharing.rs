@@ -49,8 +49,10 @@ fn neighbours_are_limited_measured_and_paused_alone(rig: &Rig) {
     assert_eq!(runners.map(template), [template(run.pid); 3]);
     assert_eq!(BTreeSet::from(runners.map(cgroups)).len(), 3);
 
-    let fills = "import os, time\nhoard = b'x' * (40 << 20)\ntry:\n    \
-        for _ in range(50): os.fork() or time.sleep(60)\nexcept OSError: print('full')\nwhile 1: pass";
+    // Children that each reported the interrupt would take the session to its memory limit.
+    let fills = "import os, signal, time\nhoard = b'x' * (40 << 20)\ntry:\n    \
+        for _ in range(50): os.fork() or (signal.signal(2, signal.SIG_DFL), time.sleep(60))\n\
+        except OSError: print('full')\nwhile 1: pass";
     let busy = greedy.start(fills).once_it_prints();
     let quiet = modest.run("import os, time; os.system('true') or time.sleep(0.3)");
     let usage = quiet.ended(Status::Ok).outcome.usage;
@@ -63,7 +65,9 @@ fn neighbours_are_limited_measured_and_paused_alone(rig: &Rig) {
     let ticks = || fs::read_to_string(format!("/proc/{}/schedstat", runners[0])).unwrap();
     let before = ticks();
     eventually("the busy one goes on", || ticks() != before);
-    assert!(busy.cancel().outcome.usage.peak_memory_bytes > 40 * MIB);
+    let cancelled = busy.cancel();
+    assert_eq!(cancelled.state, State::Kept);
+    assert!(cancelled.outcome.usage.peak_memory_bytes > 40 * MIB);
 
     let hoards = "more = b'x' * (40 << 20); __import__('time').sleep(60)";
     assert_eq!(greedy.run(hoards).outcome.status, Status::MemoryLimit);
