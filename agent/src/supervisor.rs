@@ -198,30 +198,33 @@ impl Supervisor<'_> {
         Ok(None)
     }
 
-    /// Interrupts a cell as Ctrl-C would, and returns whether it gave way.
-    async fn interrupt(&mut self) -> bool {
+    /// Interrupts a cell as Ctrl-C would, and returns how it ended, if it did.
+    async fn interrupt(&mut self) -> Option<Ending> {
         let budget = Budget { cpu_timeout: None, ..self.budget };
         for patience in PATIENCE {
             self.sandbox.interrupt();
             match self.await_ending(Instant::now() + patience, budget).await {
-                Ok(Ending::Reported(_)) => return true,
                 Ok(Ending::Overran(Limit::Time) | Ending::Cancelled) => {}
-                _ => break,
+                ending => return ending.ok(),
             }
         }
-        false
+        None
     }
 
     async fn conclude(mut self, kind: Kind, ending: Result<Ending>) -> Result<Report> {
         let is_cut_short =
             matches!(ending, Ok(Ending::Overran(Limit::Time | Limit::CpuTime) | Ending::Cancelled));
-        let is_waiting = matches!(ending, Ok(Ending::Reported(_)))
-            || (is_cut_short && kind == Kind::Cell && self.interrupt().await);
+        let last = match kind {
+            Kind::Cell if is_cut_short => self.interrupt().await,
+            _ => ending.as_ref().ok().copied(),
+        };
+        let is_waiting = matches!(last, Some(Ending::Reported(_)));
         let wall = self.meter.elapsed();
         let overrun = self.meter.sample(&self.budget, &self.sandbox.checkpoints);
         let (usage, limits_hit) = self.meter.finish(wall);
-        let fits = matches!(overrun, Ok(None | Some(Limit::CpuTime)));
-        let kept = kind == Kind::Cell && is_waiting && fits;
+        let is_too_large = matches!(overrun, Ok(Some(Limit::Memory)))
+            || matches!(last, Some(Ending::Overran(Limit::Memory)));
+        let kept = kind == Kind::Cell && is_waiting && overrun.is_ok() && !is_too_large;
         if !kept {
             self.end_processes(kind, is_waiting, is_cut_short).await;
         }
@@ -231,6 +234,9 @@ impl Supervisor<'_> {
         };
         let mut outcome = judge(ending, self.heard.exception, &self.budget);
         outcome.usage = usage;
+        if is_cut_short && is_too_large {
+            outcome.limits_hit.extend(self.budget.overrun(Limit::Memory).limits_hit);
+        }
         outcome.limits_hit.extend(limits_hit);
         if self.heard.image_bytes > MAX_IMAGE_BYTES {
             outcome.limits_hit.push(LimitHit { limit: Limit::Images, value: MAX_IMAGE_BYTES });

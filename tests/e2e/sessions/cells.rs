@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use emberd_proto::session::{SessionOptions, SessionRequest, State};
-use emberd_proto::{FailureKind, Status};
+use emberd_proto::{FailureKind, Limit, LimitHit, Status};
 use emberd_testkit::{Rig, in_every_mode, on_each_runtime};
 
 in_every_mode!(
@@ -59,6 +59,12 @@ fn going_over_the_memory_limit_is_reported_truthfully(rig: &Rig) {
     cell.ended(Status::MemoryLimit);
     assert_eq!(cell.state, State::Lost);
     assert_eq!(session.eval("'time' in dir()"), "False");
+
+    let when_interrupted = format!("try: {SLEEPS}\nexcept KeyboardInterrupt: {greedy}");
+    let cell = session.start(&when_interrupted).once_it_prints().cancel();
+    assert_eq!((cell.outcome.status, cell.state), (Status::Cancelled, State::Lost));
+    let hit = LimitHit { limit: Limit::Memory, value: 64 << 20 };
+    assert!(cell.outcome.limits_hit.contains(&hit), "{:?}", cell.outcome);
 }
 
 fn a_busy_session_goes_only_by_force(rig: &Rig) {
