@@ -64,13 +64,14 @@ async fn delegated(name: &str) -> Result<PathBuf> {
     let is_alone = members.trim() == std::process::id().to_string();
     if is_alone && shared.extension().is_some_and(|kind| kind == "service") {
         // In a scope, the daemon would be outside its service's limits and out of its reach.
-        ensure!(!is_kept_by_systemd(&shared), "the daemon's service does not have Delegate=yes");
+        let is_kept = is_kept_by_systemd(&shared).await;
+        ensure!(!is_kept, "the daemon's service does not have Delegate=yes");
         take_over(&shared)?;
         return Ok(shared);
     }
     // Only the true root, which has no type, may hold processes beside limited children.
     let has_room = is_alone || !shared.join("cgroup.type").exists();
-    if has_room && !is_kept_by_systemd(&shared) && take_over(&shared).is_ok() {
+    if has_room && !is_kept_by_systemd(&shared).await && take_over(&shared).is_ok() {
         return Ok(shared);
     }
     start_scope(name)
@@ -85,14 +86,29 @@ async fn delegated(name: &str) -> Result<PathBuf> {
 
 /// Whether `folder` is a unit's, and not delegated. Root can write there all the same, but systemd
 /// may switch its controllers off at any time, and every limit below would silently go with them.
-fn is_kept_by_systemd(folder: &Path) -> bool {
+async fn is_kept_by_systemd(folder: &Path) -> bool {
     let is_unit = folder.extension().is_some_and(|kind| kind == "service" || kind == "scope");
+    is_unit && !shows_delegation(folder) && !is_delegated_by_user_manager(folder).await
+}
+
+fn shows_delegation(unit: &Path) -> bool {
     let is_marked = ["user.delegate", "trusted.delegate"]
         .into_iter()
-        .any(|name| platform::is_marked(folder, name));
+        .any(|name| platform::is_marked(unit, name));
     // Before version 251 only root can read the mark, but systemd also gives the folder away.
     let owner = |path: &Path| path.metadata().ok().map(|metadata| metadata.uid());
-    is_unit && !is_marked && owner(folder) == owner(&folder.join(".."))
+    is_marked || owner(unit) != owner(&unit.join(".."))
+}
+
+/// A user's own systemd sets no mark, and the user owns all of its folders, so it has to be asked.
+async fn is_delegated_by_user_manager(unit: &Path) -> bool {
+    let manager = format!("user@{}.service", nix::unistd::geteuid());
+    let Some(name) = unit.file_name().filter(|_| unit.iter().any(|part| *part == *manager)) else {
+        return false;
+    };
+    let question = ["--user", "show", "--property=Delegate", "--value", "--"];
+    let answer = Command::new("systemctl").args(question).arg(name).output().await;
+    answer.is_ok_and(|answer| answer.stdout == b"yes\n")
 }
 
 fn take_over(folder: &Path) -> Result<()> {
