@@ -1,6 +1,6 @@
 //! `emberd doctor`
 
-use emberd_testkit::{Exited, Rig, engine, eventually, in_every_mode, in_modes, rig};
+use emberd_testkit::{Exited, Rig, engine, in_every_mode, in_modes, rig};
 use serde_json::Value;
 
 in_every_mode!(every_guard_is_found_in_force);
@@ -74,8 +74,9 @@ fn a_missing_image_is_found(rig: &Rig) {
 }
 
 fn only_explained_deviations_pass_the_benchmark(rig: &Rig) {
-    let daemon = rig.home().serve();
-    eventually("it has a container", || !daemon.containers().is_empty());
+    let daemon = rig.home().set("EMBERD_POOL_SIZE", "1").serve();
+    // Under `never`, this leaves the daemon without a container for a moment.
+    daemon.cli(["run", "-c", "pass"]).ok();
     let report = daemon.cli(["doctor", "--json", "--compliance"]);
     report.ok();
     let mut deviations = vec!["5.12 CPU priority", "5.15 restarts"];

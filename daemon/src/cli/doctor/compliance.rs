@@ -1,8 +1,11 @@
 //! Holds a daemon's live containers against the benchmark.
 
+use std::time::Duration;
+
 use anyhow::{Result, bail};
 use emberd_proto::Failure;
 use emberd_proto::socket::DaemonStatus;
+use tokio::time::{Instant, sleep};
 
 use super::benchmark::{ITEMS, Subject, Verdict};
 use super::failed;
@@ -12,6 +15,9 @@ use crate::runtime::engine;
 
 const REPLACE_IT: &str =
     "emberd makes no such container: find what made or changed it, and remove it";
+/// How long a pool may take over a container, after its start or after a run has used its last.
+const START_TIME: Duration = Duration::from_mins(1);
+const POLL_PERIOD: Duration = Duration::from_millis(250);
 
 pub(super) async fn examine(loaded: &Loaded, daemon: &DaemonStatus) -> Vec<Finding> {
     match subjects(loaded, daemon).await {
@@ -34,12 +40,21 @@ async fn subjects(loaded: &Loaded, daemon: &DaemonStatus) -> Result<Vec<Subject>
         )),
     };
     let connection = engine::connect(choice).await?;
-    let engine = connection.api.info().await?;
-    let containers = connection.inspect_all(&loaded.settings.socket).await?;
-    if containers.is_empty() {
-        bail!(refuse("the daemon has none at present", "set `pool.size` to 1 or more"));
+    let engine = connection.info().await?;
+    let deadline = Instant::now() + START_TIME;
+    loop {
+        let containers = connection.inspect_all(&loaded.settings.socket).await?;
+        if !containers.is_empty() {
+            return Ok(containers.into_iter().map(|it| Subject::new(&engine, it)).collect());
+        }
+        if loaded.settings.pool.size == 0 {
+            bail!(refuse("the daemon has none at present", "set `pool.size` to 1 or more"));
+        }
+        if Instant::now() > deadline {
+            bail!(refuse("the daemon has started none in a minute", "its log says why"));
+        }
+        sleep(POLL_PERIOD).await;
     }
-    Ok(containers.into_iter().map(|container| Subject::new(&engine, container)).collect())
 }
 
 /// Each item is as bad as its worst container.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bollard::errors::Error::DockerResponseServerError;
-use bollard::models::ContainerInspectResponse;
+use bollard::models::{ContainerInspectResponse, SystemInfo};
 use bollard::query_parameters::ListContainersOptionsBuilder;
 use bollard::{API_DEFAULT_VERSION, Docker};
 use emberd_proto::Failure;
@@ -84,6 +84,19 @@ async fn reach(host: &str, choice: RuntimeChoice) -> Result<Connection> {
 impl Connection {
     pub fn name(&self) -> &'static str {
         if self.podman.is_some() { "podman" } else { "docker" }
+    }
+
+    /// The engine's account of itself, with only the security features that it can apply.
+    pub async fn info(&self) -> Result<SystemInfo> {
+        let mut info = self.api.info().await?;
+        let is_apparmor = |feature: &String| feature.contains("apparmor");
+        if let (Some(podman), Some(features)) = (&self.podman, &mut info.security_options)
+            && features.iter().any(is_apparmor)
+            && !podman.applies_apparmor().await?
+        {
+            features.retain(|feature| !is_apparmor(feature));
+        }
+        Ok(info)
     }
 
     /// The engine's account of each live container of the daemon on `socket`.

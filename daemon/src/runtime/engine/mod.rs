@@ -58,7 +58,7 @@ impl Engine {
         let connection = connect(settings.runtime).await?;
         // A paused container cannot notice that its daemon has died.
         sweep(&connection, &home).await.map_err(Failure::unavailable)?;
-        let info = connection.api.info().await.map_err(Failure::unavailable)?;
+        let info = connection.info().await.map_err(Failure::unavailable)?;
         for name in settings.profiles.values().filter_map(|it| it.oci_runtime.as_deref()) {
             check_oci_runtime(&connection, &info, name)?;
         }

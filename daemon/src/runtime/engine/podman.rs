@@ -10,7 +10,7 @@ use hyper::{Method, Request, header};
 use hyper_util::rt::TokioIo;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
@@ -35,7 +35,7 @@ impl Podman {
             id: String,
         }
         let filters = utf8_percent_encode(filters, NON_ALPHANUMERIC);
-        let path = format!("json?all=true&filters={filters}");
+        let path = format!("containers/json?all=true&filters={filters}");
         let answer = self.call(Method::GET, &path, String::new()).await?;
         let listed: Vec<Listed> = serde_json::from_slice(&answer)?;
         Ok(listed.into_iter().map(|container| container.id).collect())
@@ -47,13 +47,22 @@ impl Podman {
             "memory": {"limit": memory, "swap": memory},
             "pids": {"limit": tasks},
         });
-        self.call(Method::POST, &format!("{id}/update"), resources.to_string()).await.map(drop)
+        let path = format!("containers/{id}/update");
+        self.call(Method::POST, &path, resources.to_string()).await.map(drop)
+    }
+
+    /// Docker's route tells only whether the host has AppArmor. Without root, Podman cannot use it.
+    pub(super) async fn applies_apparmor(&self) -> Result<bool> {
+        let answer = self.call(Method::GET, "info", String::new()).await?;
+        let info: Value = serde_json::from_slice(&answer)?;
+        let applies = info["host"]["security"]["apparmorEnabled"].as_bool();
+        applies.context("Podman does not say whether it uses AppArmor")
     }
 
     async fn call(&self, method: Method, path: &str, body: String) -> Result<Bytes> {
         let request = Request::builder()
             .method(method)
-            .uri(format!("/v4.3.0/libpod/containers/{path}"))
+            .uri(format!("/v4.3.0/libpod/{path}"))
             .header(header::HOST, "podman")
             .header(header::CONTENT_TYPE, "application/json")
             .body(Body::from(body))?;
