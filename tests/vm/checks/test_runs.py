@@ -37,6 +37,13 @@ while time.monotonic() < wall + 4:
 print((time.process_time() - cpu) / (time.monotonic() - wall))
 """
 
+END_A_CHILD = """
+import subprocess
+child = subprocess.Popen(["sleep", "100"])
+child.terminate()
+print(child.wait())
+"""
+
 WRITE_8_MB = "open('/tmp/big', 'wb').write(bytes(8 << 20))"
 
 
@@ -134,19 +141,23 @@ class DockerWithoutTheProfile(Runs):
         self.assertIn(f"sudo {EMBERD} apparmor install", self.daemon.log())
 
 
-class DockerWithTheProfile(Runs):
-    runtime = "docker"
+class Confined:
     apparmor_profiles = True
+    label = "emberd-container (enforce)"
 
     def test_containers_are_confined_by_the_profile(self):
         self.daemon.output("pass")
-        self.assertEqual({label_of(pid) for pid in agents()}, {"emberd-container (enforce)"})
+        self.assertEqual({label_of(pid) for pid in agents()}, {self.label})
 
     def test_the_profile_refuses_nothing_that_a_run_does(self):
         sh("dmesg", "--clear")
         self.daemon.output("import os; os.system('true')")
         self.daemon.run("while True: pass", "--timeout=1")
         self.assertNotIn('apparmor="DENIED"', sh("dmesg"))
+
+
+class DockerWithTheProfile(Confined, Runs):
+    runtime = "docker"
 
 
 class DockerAsRootWithoutTheProfile(DockerWithoutTheProfile, unittest.TestCase):
@@ -199,16 +210,22 @@ class Podman(Runs):
         self.daemon.command("doctor")
         self.daemon.command("doctor", "--compliance")
 
+    def test_a_program_can_end_its_child(self):
+        self.assertEqual(self.daemon.output(END_A_CHILD), "-15\n")
+
     def test_a_request_can_raise_its_memory(self):
         self.daemon.output(HOLD_MEMORY.format(176), "--memory=256")
 
 
-class PodmanAsRoot(Podman, unittest.TestCase):
+class PodmanAsRoot(Confined, Podman, unittest.TestCase):
     user = {"root": True}
+    label = "crun//&emberd-container (mixed)" if HAS_APPARMOR_4 else Confined.label
 
-    def test_containers_are_confined_by_the_profile(self):
-        self.daemon.output("pass")
-        self.assertEqual({label_of(pid) for pid in agents()}, {"emberd-container (enforce)"})
+
+class PodmanAsRootWithoutTheProfile(Podman, unittest.TestCase):
+    user = {"root": True}
+    apparmor_profiles = False
+    reuse = "never"
 
 
 class PodmanRootless(Podman, unittest.TestCase):
@@ -217,7 +234,7 @@ class PodmanRootless(Podman, unittest.TestCase):
 
 class Gvisor(unittest.TestCase):
     def test_a_profile_runs_under_it_beside_one_that_does_not(self):
-        runsc = {"path": "/usr/bin/runsc", "runtimeArgs": ["--host-uds=open"]}
+        runsc = {"path": "/usr/bin/runsc", "runtimeArgs": ["--host-uds=open", "--network=none"]}
         Path("/etc/docker").mkdir(exist_ok=True)
         Path("/etc/docker/daemon.json").write_text(json.dumps({"runtimes": {"runsc": runsc}}))
         sh("systemctl", "restart", "docker")
