@@ -79,14 +79,17 @@ fn holdings(daemon: &Daemon) -> Result<Holdings> {
     };
     thread::sleep(Duration::from_secs(4));
     eventually("the pools are at rest", || containers().is_some());
+    let in_pools = containers().unwrap_or_default();
     let pid = daemon.pid();
     let in_engine = if daemon.mode.has_engine() { daemon.containers().len() } else { 0 };
+    // Until the daemon has closed the connections that asked, they would be counted.
+    thread::sleep(Duration::from_millis(500));
     Ok(BTreeMap::from([
         ("daemon_bytes", host::memory(pid, "VmRSS")),
         ("descriptors", machine::descriptors(pid)?),
         ("mounts", machine::mounts(pid)?),
         ("cgroups", host::cgroups_of(&daemon.id()).len() as u64),
         ("processes", host::descendants(pid).len() as u64),
-        ("containers", containers().unwrap_or_default().max(in_engine as u64)),
+        ("containers", in_pools.max(in_engine as u64)),
     ]))
 }
