@@ -28,7 +28,7 @@ fn every_guard_is_found_in_force(rig: &Rig) {
     report.ok();
     let passed = with_status(&report, "ok");
     let guards = ["identity", "seccomp", "files", "network", "neighbours", "process limit"];
-    for check in guards.iter().chain(&["disk limit", "time limit", "memory limit"]) {
+    for check in guards.iter().chain(&["disk limit", "time limit", "memory limit", "signals"]) {
         assert!(passed.iter().any(|it| it == check), "{check}: {report}");
     }
     assert_eq!(finding(&report, "disk limit")["detail"], "each scratch folder holds 4 MiB");

@@ -227,6 +227,21 @@ class PodmanAsRootWithoutTheProfile(Podman, unittest.TestCase):
     apparmor_profiles = False
     reuse = "never"
 
+    def test_a_program_can_end_its_child(self):
+        """Or, where Podman's stock profile refuses that, the doctor names the fix."""
+        findings = json.loads(self.daemon.command("doctor", "--json"))["findings"]
+        (signals,) = (finding for finding in findings if finding["check"] == "signals")
+        if self.daemon.run(END_A_CHILD)["stdout"] == "-15\n":
+            self.assertEqual(signals["status"], "ok")
+        else:
+            self.assertIn("apparmor install", signals["fix"])
+
+    def test_a_program_that_cannot_be_signalled_still_ends(self):
+        code = "import os; os.system('echo started; exec sleep 987')"
+        result = self.daemon.run(code, "--timeout=10")
+        self.assertEqual((result["status"], result["stdout"]), ("timeout", "started\n"))
+        eventually("it is gone", lambda: "sleep 987" not in sh("ps", "-eo", "args").splitlines())
+
 
 class PodmanRootless(Podman, unittest.TestCase):
     user = {"existing": "rootless"}

@@ -12,6 +12,7 @@ use serde::Deserialize;
 use super::finding::Finding;
 use super::{failed, setting};
 use crate::config;
+use crate::runtime::apparmor;
 
 const PROBE: &str = include_str!("probe.py");
 /// Both end by themselves where their limit does not hold.
@@ -38,6 +39,7 @@ struct Seen {
     has_routes: bool,
     has_loopback: bool,
     visible_processes: u32,
+    can_signal: bool,
     found_mark: bool,
     most_tasks: Option<u32>,
 }
@@ -144,6 +146,7 @@ fn judge(seen: &Seen, Limits { processes, disk }: Limits) -> Vec<Finding> {
             (seen.visible_processes > 2, "code sees other processes"),
             (seen.found_mark, "a file of the last run was still there"),
         ]),
+        signals(seen),
         process_limit(seen.most_tasks, processes),
         guard("disk limit", &format!("each scratch folder holds {disk}"), &[
             (seen.scratch_bytes > disk.0.next_multiple_of(MIB), &format!("/tmp holds {}", Size(seen.scratch_bytes))),
@@ -157,6 +160,15 @@ fn landlock(seen: &Seen) -> Finding {
     }
     let fix = "use Linux 5.19 or later with `landlock` in its `lsm=` list, and an engine that allows its calls";
     Finding::warn("landlock", "it is not in force, so the mounts alone protect files", fix)
+}
+
+fn signals(seen: &Seen) -> Finding {
+    if seen.can_signal {
+        return Finding::ok("signals", "a program's processes can signal each other");
+    }
+    let detail = "the engine's AppArmor profile refuses them, so `os.kill` and interrupts fail";
+    let fix = format!("run `{}`, and use `reuse = \"recycle\"`", apparmor::install_command());
+    Finding::warn("signals", detail, fix)
 }
 
 fn process_limit(most_tasks: Option<u32>, limit: u32) -> Finding {

@@ -9,6 +9,7 @@ import ctypes
 import errno
 import json
 import os
+import signal
 import socket
 import sys
 import threading
@@ -67,6 +68,10 @@ def in_child(action: Callable[[], int]) -> int:
     return os.WEXITSTATUS(os.waitpid(child, 0)[1])
 
 
+def can_signal_parent() -> bool:
+    return works(lambda: os.kill(os.getppid(), signal.SIGCONT))
+
+
 def landlock_layers() -> int:
     """No call tells them, but the kernel allows only so many: this counts the room that is left."""
     handled = ctypes.c_uint64(LANDLOCK_MAKE_BLOCK_DEVICE)
@@ -110,6 +115,7 @@ def main(outside: list[str]) -> dict[str, object]:
         "has_routes": has_routes(),
         "has_loopback": has_own_loopback(),
         "visible_processes": sum(name.isdigit() for name in os.listdir("/proc")),
+        "can_signal": bool(in_child(can_signal_parent)),
         "found_mark": os.path.exists(MARK),
         "most_tasks": count_tasks(),
     }
