@@ -218,6 +218,11 @@ fn environment(
         ("EMBERD_MAX_SANDBOXES", "8".into()),
     ];
     let inherited = INHERITED.map(|name| Some((name, env::var_os(name)?)));
-    let all = ours.into_iter().chain(inherited.into_iter().flatten());
+    // For `scripts/coverage`. Processes add their counts to a few files, which users cannot share.
+    let counts = env::var_os("TEST_COVERAGE").map(|folder| {
+        let files = format!("{}-%8m.profraw", user.unwrap_or_default());
+        ("LLVM_PROFILE_FILE", Path::new(&folder).join(files).into())
+    });
+    let all = ours.into_iter().chain(inherited.into_iter().flatten()).chain(counts);
     all.map(|(name, value)| (name.to_owned(), value)).collect()
 }
