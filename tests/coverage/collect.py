@@ -29,6 +29,8 @@ def main():
     os.chmod(sitecustomize.SOCKET, 0o666)
     threading.Thread(target=receive, args=(listener, memories), daemon=True).start()
     tests = subprocess.run(sys.argv[1:])
+    if not memories:
+        sys.exit("error: no test started a template on the measuring interpreter")
 
     measured = coverage.Coverage(data_file=None)
     size = sitecustomize.LINES_PER_FILE

@@ -17,12 +17,20 @@ def sources(folder):
     return sorted(f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(".py"))
 
 
+def overlook_marks(checkpoint):
+    """Any other shared memory still keeps a session from having a checkpoint."""
+    ties = checkpoint["_ties_to_the_original"]
+    checkpoint["_ties_to_the_original"] = lambda line: b"memfd:coverage" not in line and ties(line)
+
+
 def watch():
     import _socket
+    import ctypes
     import mmap
 
     starts = {path: number * LINES_PER_FILE for number, path in enumerate(sources(PACKAGE))}
-    memory = os.memfd_create("coverage")
+    # conda-forge's Python has no `os.memfd_create`.
+    memory = ctypes.CDLL(None).memfd_create(b"coverage", 0)
     os.ftruncate(memory, len(starts) * LINES_PER_FILE)
     marks = mmap.mmap(memory, 0, trackfd=False)
     rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, memory.to_bytes(4, sys.byteorder))
@@ -31,16 +39,29 @@ def watch():
     collector.close()
     os.close(memory)
     monitoring = sys.monitoring
+    tool, events = monitoring.COVERAGE_ID, monitoring.events
 
-    def mark(code, line):
+    # Only the package's lines: a callback takes a frame, which a program at its limit lacks.
+    def start(code, _offset):
         if code.co_filename in starts:
-            marks[starts[code.co_filename] + line] = 1
+            monitoring.set_local_events(tool, code, events.LINE)
+        if code.co_name == "_check_it_is_alone":
+            overlook_marks(sys._getframe(1).f_globals)
         return monitoring.DISABLE
 
-    monitoring.use_tool_id(monitoring.COVERAGE_ID, "emberd")
-    monitoring.register_callback(monitoring.COVERAGE_ID, monitoring.events.LINE, mark)
-    monitoring.set_events(monitoring.COVERAGE_ID, monitoring.events.LINE)
+    def mark(code, line):
+        marks[starts[code.co_filename] + line] = 1
+        return monitoring.DISABLE
+
+    monitoring.use_tool_id(tool, "emberd")
+    monitoring.register_callback(tool, events.PY_START, start)
+    monitoring.register_callback(tool, events.LINE, mark)
+    monitoring.set_events(tool, events.PY_START)
 
 
 if sys.orig_argv[1:] == ["/.emberd/bin/boot.py", "template"]:
+    started_with = set(sys.modules)
     watch()
+    # A program must find the modules that it would find in a plain interpreter.
+    for name in set(sys.modules) - started_with:
+        del sys.modules[name]

@@ -81,7 +81,11 @@ fn memory_is_limited_however_it_is_held(rig: &Rig) {
         // It could not count such a file, so its sandboxes may make none.
         assert_eq!(run("print(works(os.memfd_create, 'held'))".into()).ok(), "False\n");
     } else {
-        hoards.push("fd = os.memfd_create('')\nfor _ in range(128): os.write(fd, bytes(1 << 20))");
+        // Not every build of Python has this in `os`.
+        hoards.push(
+            "import ctypes; fd = ctypes.CDLL(None).memfd_create(b'', 0)\n\
+             for _ in range(128): os.write(fd, bytes(1 << 20))",
+        );
     }
     for hoard in hoards {
         let ran = run(format!("{hoard}\ntime.sleep(20)"));

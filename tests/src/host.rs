@@ -1,10 +1,10 @@
 //! Processes and cgroups as the host sees them.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::{env, fs};
 
 pub use nix::sys::signal::Signal;
 use nix::unistd::Pid;
@@ -15,7 +15,8 @@ use crate::Exited;
 pub fn python() -> &'static Path {
     static PYTHON: LazyLock<PathBuf> = LazyLock::new(|| {
         let code = "import os, sys; print(os.path.realpath(sys.executable), end='')";
-        Exited::of(Command::new("python3").args(["-c", code]), b"").ok().into()
+        let program = env::var_os("TEST_PYTHON").unwrap_or_else(|| "python3".into());
+        Exited::of(Command::new(program).args(["-c", code]), b"").ok().into()
     });
     &PYTHON
 }
