@@ -1,6 +1,7 @@
 //! Figures from `/proc`.
 
 use std::fs;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -30,4 +31,16 @@ pub(crate) fn descriptors(pid: u32) -> Result<u64> {
 
 pub(crate) fn mounts(pid: u32) -> Result<u64> {
     Ok(fs::read_to_string(format!("/proc/{pid}/mountinfo"))?.lines().count() as u64)
+}
+
+/// The cgroups below `folder`, whoever made them.
+pub(crate) fn cgroups(folder: &Path) -> Result<u64> {
+    let mut count = 0;
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            count += 1 + cgroups(&entry.path())?;
+        }
+    }
+    Ok(count)
 }

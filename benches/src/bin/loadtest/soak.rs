@@ -1,6 +1,7 @@
 //! A long mix of runs, after which the daemon must hold no more than it did early on.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,7 @@ use emberd_bench::fronts::{Connection, Session};
 use emberd_proto::session::State;
 use emberd_proto::units::MIB;
 use emberd_proto::{Script, Status};
-use emberd_testkit::{Daemon, Mode, eventually, host};
+use emberd_testkit::{Daemon, Mode, engine, eventually, host};
 use serde_json::{Value, json};
 
 use crate::machine;
@@ -84,12 +85,29 @@ fn holdings(daemon: &Daemon) -> Result<Holdings> {
     let in_engine = if daemon.mode.has_engine() { daemon.containers().len() } else { 0 };
     // Until the daemon has closed the connections that asked, they would be counted.
     thread::sleep(Duration::from_millis(500));
+    let members = processes(daemon)?;
+    let descriptors = members.iter().map(|&member| machine::descriptors(member));
     Ok(BTreeMap::from([
         ("daemon_bytes", host::memory(pid, "VmRSS")),
         ("descriptors", machine::descriptors(pid)?),
         ("mounts", machine::mounts(pid)?),
-        ("cgroups", host::cgroups_of(&daemon.id()).len() as u64),
-        ("processes", host::descendants(pid).len() as u64),
+        ("cgroups", machine::cgroups(Path::new("/sys/fs/cgroup"))?),
+        ("processes", members.len() as u64),
+        ("container_bytes", members.iter().map(|&it| host::memory(it, "RssAnon")).sum()),
+        ("container_descriptors", descriptors.sum::<Result<_>>()?),
         ("containers", in_pools.max(in_engine as u64)),
     ]))
+}
+
+/// The daemon's children, and everything in its containers.
+fn processes(daemon: &Daemon) -> Result<Vec<u32>> {
+    let mut all = host::descendants(daemon.pid());
+    let in_engine = daemon.mode.has_engine().then(|| daemon.containers());
+    for container in in_engine.into_iter().flatten() {
+        let inspected = engine::docker(["inspect", "--format={{.State.Pid}}", &container.id]);
+        let agent = inspected.ok().trim().parse()?;
+        all.push(agent);
+        all.extend(host::descendants(agent));
+    }
+    Ok(all)
 }
