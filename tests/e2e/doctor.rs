@@ -1,11 +1,11 @@
 //! `emberd doctor`
 
-use emberd_testkit::{Exited, Rig, engine, in_every_mode, in_modes, rig};
+use emberd_testkit::{Exited, Rig, engine, eventually, in_every_mode, in_modes, rig};
 use serde_json::Value;
 
 in_every_mode!(every_guard_is_found_in_force);
 in_modes!([docker = DockerRecycle, docker_never = DockerNever]: only_explained_deviations_pass_the_benchmark);
-in_modes!([docker = DockerRecycle]: a_missing_image_is_found);
+in_modes!([docker = DockerRecycle]: a_missing_image_is_found, an_empty_pool_is_explained);
 
 fn findings(exited: &Exited) -> Vec<Value> {
     let report: Value = serde_json::from_str(&exited.stdout).unwrap();
@@ -93,6 +93,17 @@ fn only_explained_deviations_pass_the_benchmark(rig: &Rig) {
     {
         assert!(broken.iter().any(|it| it == item), "{item}: {broken:?}");
     }
+}
+
+fn an_empty_pool_is_explained(rig: &Rig) {
+    let daemon = rig.home().set("EMBERD_POOL_SIZE", "0").set("EMBERD_POOL_SHRINK_AFTER", "0.1");
+    let daemon = daemon.serve();
+    eventually("it has no container", || daemon.containers().is_empty());
+    // The setting is the daemon's, and this command does not have it.
+    let mut doctor = daemon.program(daemon.binary());
+    doctor.args(["doctor", "--compliance"]).env_remove("EMBERD_POOL_SIZE");
+    let report = Exited::of(&mut doctor, b"");
+    assert!(report.stdout.contains("set `pool.size` to 1 or more"), "{report}");
 }
 
 #[test]

@@ -8,8 +8,8 @@ use emberd_proto::socket::DaemonStatus;
 use tokio::time::{Instant, sleep};
 
 use super::benchmark::{ITEMS, Subject, Verdict};
-use super::failed;
 use super::finding::{Finding, Status};
+use super::{failed, setting};
 use crate::config::{Loaded, RuntimeChoice};
 use crate::runtime::engine;
 
@@ -47,7 +47,7 @@ async fn subjects(loaded: &Loaded, daemon: &DaemonStatus) -> Result<Vec<Subject>
         if !containers.is_empty() {
             return Ok(containers.into_iter().map(|it| Subject::new(&engine, it)).collect());
         }
-        if loaded.settings.pool.size == 0 {
+        if setting(daemon, "pool.size") == Some("0") {
             bail!(refuse("the daemon has none at present", "set `pool.size` to 1 or more"));
         }
         if Instant::now() > deadline {
