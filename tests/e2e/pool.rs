@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 use std::{array, fs, thread};
 
+use emberd_proto::session::SessionOptions;
 use emberd_proto::units::MIB;
-use emberd_proto::{FailureKind, Script};
+use emberd_proto::{FailureKind, Script, Status};
 use emberd_testkit::host::{self, Signal};
 use emberd_testkit::{Daemon, Rig, engine, eventually, in_every_mode, on_each_runtime};
 
@@ -17,6 +18,7 @@ on_each_runtime!(
     a_killed_container_is_replaced,
     the_queue_is_bounded_and_waiting_is_not_charged,
     a_container_is_retired_after_its_uses,
+    a_container_is_retired_after_a_cancelled_cell_runs_out_of_memory,
     an_idle_daemon_and_its_agents_are_small,
 );
 in_every_mode!(reuse_decides_whether_a_container_serves_again);
@@ -142,6 +144,19 @@ fn a_container_is_retired_after_its_uses(rig: &Rig) {
         assert_eq!(after == agents, uses < 3, "after {uses} uses");
         agents = after;
     }
+}
+
+fn a_container_is_retired_after_a_cancelled_cell_runs_out_of_memory(rig: &Rig) {
+    let daemon = rig.home().set("EMBERD_MAX_SANDBOXES", "1").serve();
+    let before = settled(&daemon, 1);
+    let (profile, memory_bytes) = (Some("default".into()), Some(32 * MIB));
+    let options = SessionOptions { profile, memory_bytes, ..SessionOptions::default() };
+    let session = daemon.try_session(options).unwrap();
+    let greedy = "import time\ntry: print('asleep'); time.sleep(60)\n\
+        except KeyboardInterrupt: hoard = b'x' * (48 << 20)";
+    session.start(greedy).once_it_prints().cancel().ended(Status::Cancelled);
+    drop(session);
+    eventually("it is destroyed", || agents(&daemon).is_disjoint(&before));
 }
 
 fn an_idle_daemon_and_its_agents_are_small(rig: &Rig) {

@@ -3,8 +3,8 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use emberd_proto::Failure;
 use emberd_proto::link::{CHECKPOINT_PROCESSES, FromAgent, SandboxId, ToAgent};
+use emberd_proto::{Failure, Limit, Outcome};
 
 use super::{Bounds, Container};
 
@@ -45,9 +45,10 @@ impl Sandbox {
         self.id
     }
 
-    /// Whether running out of memory leaves the agent and the template untouched.
-    pub fn has_own_cgroup(&self) -> bool {
-        self.berths.is_some()
+    /// Whether code ran out of memory in a cgroup that it shares with the agent and the template.
+    /// The status does not tell: a cell can run out while it is being cancelled.
+    pub fn is_spoiled_by(&self, outcome: &Outcome) -> bool {
+        self.berths.is_none() && outcome.limits_hit.iter().any(|hit| hit.limit == Limit::Memory)
     }
 
     /// Mounts one of the store's environments in it.

@@ -96,9 +96,8 @@ impl Service {
         let operation = ToAgent::Run(container.id(), job);
         let Relayed { answer, is_sound } =
             relay(&container, operation, &terms, exchange, &self.activity.evicted).await;
-        let ran_out = matches!(&answer, Ok(report) if report.outcome.status == Status::MemoryLimit);
         attempt.claim(&container.incidents);
-        let is_spoiled = ran_out && !container.has_own_cgroup();
+        let is_spoiled = answer.as_ref().is_ok_and(|it| container.is_spoiled_by(&it.outcome));
         if is_sound && !is_spoiled && !container.incidents.is_suspect() {
             container.release();
         }

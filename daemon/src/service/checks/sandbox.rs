@@ -86,7 +86,7 @@ impl Ruff<'_> {
             },
         );
         let outcome = answer?.outcome;
-        if is_sound && outcome.status != Status::MemoryLimit {
+        if is_sound && !container.is_spoiled_by(&outcome) {
             container.release();
         }
         Ok((outcome, output))

@@ -159,8 +159,7 @@ impl Service {
         facts.wall = facts.wall.saturating_add(report.outcome.usage.wall);
         facts.peak_memory_bytes =
             facts.peak_memory_bytes.max(report.outcome.usage.peak_memory_bytes);
-        facts.is_spoiled |=
-            report.outcome.status == Status::MemoryLimit && !tenancy.container.has_own_cgroup();
+        facts.is_spoiled |= tenancy.container.is_spoiled_by(&report.outcome);
         Ok(Report { outcome: checked.annotate(report.outcome), ..report })
     }
 }
