@@ -20,7 +20,8 @@ pub(crate) enum Duty {
 }
 
 impl Duty {
-    /// Signalling fails only where there is nobody left to signal.
+    /// Signalling fails where nobody is left to signal, or where the host forbids it, which
+    /// `Sandbox::confirm_kill` finds out.
     pub(crate) fn perform(self) {
         match self {
             Self::Signal(pid, signal) => _ = process::kill_process(pid, signal),

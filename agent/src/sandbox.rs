@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail};
 use emberd_proto::link::{CHECKPOINT_PROCESSES, ContainerLimits, SandboxId};
 use emberd_proto::{Exit, Failure, FailureKind, Limit, LimitHit};
 use rustix::fs::{Dir, Mode, OFlags, openat};
+use rustix::io::Errno;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
@@ -232,6 +233,18 @@ impl Sandbox {
     pub(crate) fn kill_processes(&self) {
         let everyone = Duty::SignalEveryone(Signal::KILL);
         self.command(self.checkpoints.copy().map_or(everyone, Duty::KillEveryoneBut));
+    }
+
+    /// Fails where the host forbids the signals of [`Self::kill_processes`], as an engine's stock
+    /// AppArmor profile can. Only the container's end stops the user's code there.
+    pub(crate) fn confirm_kill(&self) -> Result<()> {
+        if self.init.is_none()
+            && let Err(error) = process::test_kill_process_group(Pid::INIT)
+            && error != Errno::SRCH
+        {
+            bail!("the interpreter cannot be killed: {error}; `emberd doctor` names the fix");
+        }
+        Ok(())
     }
 
     /// Waits until only `spared` of the user's processes are left, after [`Self::kill_processes`].

@@ -50,6 +50,7 @@ pub(crate) async fn cell(
         supervisor::attend(sandbox, &mut attendant, order, budget, replies, async {}).await?
     };
     if report.state == State::Lost {
+        sandbox.confirm_kill()?;
         let ended = || ErrorInfo::new("InterpreterEnded", "the cell ended the interpreter");
         let error = report.outcome.error.get_or_insert_with(ended);
         match checkpoint::roll_back(sandbox, &mut attendant).await {
@@ -84,6 +85,7 @@ pub(crate) async fn undo(sandbox: &Sandbox, replies: &Replies) -> Result<Report>
         Point::Reached => {}
         Point::Blank | Point::Copy(_) => {
             sandbox.kill_processes();
+            sandbox.confirm_kill()?;
             if let Err(why) = checkpoint::roll_back(sandbox, &mut attendant).await {
                 let error = ErrorInfo::new("Killed", format!("there is no checkpoint: {why}"));
                 report = Outcome { error: Some(error), ..Outcome::new(Status::Killed) }.into();

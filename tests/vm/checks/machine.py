@@ -26,10 +26,8 @@ cpus = 0.25
 _serial = itertools.count()
 
 
-def attempt(*command):
-    return subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=PATIENCE
-    )
+def attempt(*command, stdin=""):
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=PATIENCE)
 
 
 def sh(*command):
@@ -115,6 +113,10 @@ class Daemon:
     def repl(self):
         command, pipe = self._command("repl", "--profile=default"), subprocess.PIPE
         return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+
+    def cells(self, script, *options):
+        """How the REPL ends, with `script` piped into it."""
+        return attempt(*self._command("repl", "--profile=default", *options), stdin=script)
 
     def status(self):
         return json.loads(self.command("status", "--json"))

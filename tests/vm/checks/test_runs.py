@@ -242,6 +242,16 @@ class PodmanAsRootWithoutTheProfile(Podman, unittest.TestCase):
         self.assertEqual((result["status"], result["stdout"]), ("timeout", "started\n"))
         eventually("it is gone", lambda: "sleep 987" not in sh("ps", "-eo", "args").splitlines())
 
+    def test_a_cell_is_never_said_to_have_ended_while_it_runs(self):
+        can_signal = self.daemon.run(END_A_CHILD)["stdout"] == "-15\n"
+        for script in ("import time; time.sleep(600)\n", "x = 1\n%undo\n"):
+            with self.subTest(script):
+                done = self.daemon.cells(script + "print('next')\n", "--timeout=10")
+                if can_signal:
+                    self.assertEqual(done.stdout, "next\n", done)
+                else:
+                    self.assertIn("the interpreter cannot be killed", done.stderr)
+
 
 class PodmanRootless(Podman, unittest.TestCase):
     user = {"existing": "rootless"}

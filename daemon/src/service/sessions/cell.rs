@@ -149,7 +149,7 @@ impl Service {
         let Relayed { answer, is_sound } =
             relay(&tenancy.container, operation, &terms, exchange, &self.activity.evicted).await;
         if !is_sound {
-            session.end(End::Failed("its container failed".into()));
+            session.end(End::unsound(answer.as_ref().err()));
         }
         let report = answer?;
         let mut facts = session.facts.lock();

@@ -58,7 +58,7 @@ impl Service {
         let Relayed { answer, is_sound } =
             relay(container, operation, &terms, exchange, &self.activity.evicted).await;
         if !is_sound {
-            visit.session().end(End::Failed("its container failed".into()));
+            visit.session().end(End::unsound(answer.as_ref().err()));
             return Err(visit.session().ended_failure());
         }
         answer

@@ -218,6 +218,13 @@ impl Session {
     }
 }
 
+impl End {
+    /// After an operation that the container did not see through.
+    pub(super) fn unsound(cause: Option<&Failure>) -> Self {
+        Self::Failed(cause.map_or("its container failed", |failure| &failure.message).into())
+    }
+}
+
 impl Visit {
     pub(in crate::service) fn has_run_code(&self) -> bool {
         self.session().facts.lock().info.execution_count > 0
