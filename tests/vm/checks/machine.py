@@ -118,6 +118,11 @@ class Daemon:
         """How the REPL ends, with `script` piped into it."""
         return attempt(*self._command("repl", "--profile=default", *options), stdin=script)
 
+    def finding(self, check):
+        findings = json.loads(self.command("doctor", "--json"))["findings"]
+        (found,) = (finding for finding in findings if finding["check"] == check)
+        return found
+
     def status(self):
         return json.loads(self.command("status", "--json"))
 

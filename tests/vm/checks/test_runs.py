@@ -221,6 +221,9 @@ class PodmanAsRoot(Confined, Podman, unittest.TestCase):
     user = {"root": True}
     label = "crun//&emberd-container (mixed)" if HAS_APPARMOR_4 else Confined.label
 
+    def test_the_doctor_finds_the_profile(self):
+        self.assertEqual(self.daemon.finding("apparmor")["status"], "ok")
+
 
 class PodmanAsRootWithoutTheProfile(Podman, unittest.TestCase):
     user = {"root": True}
@@ -229,8 +232,7 @@ class PodmanAsRootWithoutTheProfile(Podman, unittest.TestCase):
 
     def test_a_program_can_end_its_child(self):
         """Or, where Podman's stock profile refuses that, the doctor names the fix."""
-        findings = json.loads(self.daemon.command("doctor", "--json"))["findings"]
-        (signals,) = (finding for finding in findings if finding["check"] == "signals")
+        signals = self.daemon.finding("signals")
         if self.daemon.run(END_A_CHILD)["stdout"] == "-15\n":
             self.assertEqual(signals["status"], "ok")
         else:
@@ -255,6 +257,9 @@ class PodmanAsRootWithoutTheProfile(Podman, unittest.TestCase):
 
 class PodmanRootless(Podman, unittest.TestCase):
     user = {"existing": "rootless"}
+
+    def test_the_doctor_does_not_count_a_profile_that_is_not_applied(self):
+        self.assertEqual(self.daemon.finding("apparmor")["status"], "skip")
 
 
 class Gvisor(unittest.TestCase):

@@ -24,7 +24,7 @@ pub(super) async fn examine(loaded: &Loaded, daemon: Option<&DaemonStatus>) -> V
     let mut findings = vec![
         kernel(&rustix::system::uname().release().to_string_lossy()),
         namespaces(daemon),
-        apparmor_profiles(daemon),
+        apparmor_profiles(daemon).await,
     ];
     findings.extend(engine_and_image(loaded, daemon).await);
     let store = path("packages.store").unwrap_or_else(|| settings.packages.store.clone());
@@ -73,12 +73,31 @@ fn install_profiles() -> String {
     format!("run `{}`, then restart emberd", apparmor::install_command())
 }
 
-fn apparmor_profiles(daemon: Option<&DaemonStatus>) -> Finding {
+/// Rootless Podman is such an engine. One that cannot be asked is left to the `engine` check.
+async fn engine_ignores_apparmor(daemon: Option<&DaemonStatus>) -> bool {
+    let Some(choice) = daemon.and_then(engine_in_use) else { return false };
+    let Ok(connection) = engine::connect(choice).await else { return false };
+    connection.info().await.is_ok_and(|info| {
+        !info.security_options.iter().flatten().any(|feature| feature.contains("apparmor"))
+    })
+}
+
+fn engine_in_use(daemon: &DaemonStatus) -> Option<RuntimeChoice> {
+    match &daemon.runtime[..] {
+        "docker" => Some(RuntimeChoice::Docker),
+        "podman" => Some(RuntimeChoice::Podman),
+        _ => None,
+    }
+}
+
+async fn apparmor_profiles(daemon: Option<&DaemonStatus>) -> Finding {
     let is_needless = |it: &DaemonStatus| {
         it.runtime == "embedded" || it.reuse != "never" || setting(it, "reuse") == Some("never")
     };
     if !apparmor::is_enabled() {
         Finding::skip("apparmor", "this host does not use it")
+    } else if engine_ignores_apparmor(daemon).await {
+        Finding::skip("apparmor", "the engine applies no profile")
     } else if has_profile() {
         Finding::ok("apparmor", format!("emberd's profiles are in {POLICY_DIR}"))
     } else if daemon.is_some_and(is_needless) {
@@ -89,9 +108,8 @@ fn apparmor_profiles(daemon: Option<&DaemonStatus>) -> Finding {
 }
 
 async fn engine_and_image(loaded: &Loaded, daemon: Option<&DaemonStatus>) -> [Finding; 2] {
-    let choice = match daemon.map(|daemon| (&daemon.runtime[..], setting(daemon, "runtime"))) {
-        Some(("docker", _)) => RuntimeChoice::Docker,
-        Some(("podman", _)) => RuntimeChoice::Podman,
+    let choice = match daemon.map(|daemon| (engine_in_use(daemon), setting(daemon, "runtime"))) {
+        Some((Some(engine), _)) => engine,
         Some((_, Some("auto"))) => RuntimeChoice::Auto,
         Some(_) => RuntimeChoice::Embedded,
         None => loaded.settings.runtime,
