@@ -20,25 +20,25 @@ pub(crate) enum Duty {
 }
 
 impl Duty {
-    /// Signalling fails where nobody is left to signal, or where the host forbids it, which
-    /// `Sandbox::confirm_kill` finds out.
-    pub(crate) fn perform(self) {
+    /// Fails where nobody is left to signal, or where the host forbids it.
+    pub(crate) fn perform(self) -> rustix::io::Result<()> {
         match self {
-            Self::Signal(pid, signal) => _ = process::kill_process(pid, signal),
+            Self::Signal(pid, signal) => process::kill_process(pid, signal),
             // `kill(-1, ...)`, which spares the caller.
-            Self::SignalEveryone(signal) => _ = process::kill_process_group(Pid::INIT, signal),
+            Self::SignalEveryone(signal) => process::kill_process_group(Pid::INIT, signal),
             Self::KillEveryoneBut(spared) => {
                 // Or they could fork faster than they are listed.
-                Self::SignalEveryone(Signal::STOP).perform();
+                let stopped = Self::SignalEveryone(Signal::STOP).perform();
                 // Twice, since a fork that had begun may end after the first listing.
                 for entry in (0..2).flat_map(|_| fs::read_dir("/proc")).flatten().flatten() {
                     if let Ok(pid) = parse_pid(entry.file_name().as_encoded_bytes())
                         && !pid.is_init()
                     {
                         let signal = if pid == spared { Signal::CONT } else { Signal::KILL };
-                        Self::Signal(pid, signal).perform();
+                        _ = Self::Signal(pid, signal).perform();
                     }
                 }
+                stopped
             }
         }
     }
@@ -98,7 +98,7 @@ pub(crate) fn serve(agent: BorrowedFd) -> Result<()> {
                 }
             }
             ([b"sync"], socket) => drop(socket),
-            (fields, _) => Duty::parse(fields)?.perform(),
+            (fields, _) => _ = Duty::parse(fields)?.perform(),
         }
     }
 }

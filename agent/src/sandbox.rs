@@ -188,7 +188,7 @@ impl Sandbox {
     }
 
     pub(crate) fn command(&self, duty: Duty) {
-        self.init.as_ref().map_or_else(|| duty.perform(), |init| init.command(duty));
+        self.init.as_ref().map_or_else(|| _ = duty.perform(), |init| init.command(duty));
     }
 
     /// Makes `orphan` the runner, and returns its id here.
@@ -231,15 +231,19 @@ impl Sandbox {
 
     /// Kills the user's processes but a checkpoint's, and keeps the namespaces and files.
     pub(crate) fn kill_processes(&self) {
-        let everyone = Duty::SignalEveryone(Signal::KILL);
-        self.command(self.checkpoints.copy().map_or(everyone, Duty::KillEveryoneBut));
+        self.command(self.kill_duty());
+    }
+
+    fn kill_duty(&self) -> Duty {
+        self.checkpoints.copy().map_or(Duty::SignalEveryone(Signal::KILL), Duty::KillEveryoneBut)
     }
 
     /// Fails where the host forbids the signals of [`Self::kill_processes`], as an engine's stock
-    /// AppArmor profile can. Only the container's end stops the user's code there.
+    /// AppArmor profile can. Only the container's end stops the user's code there. The kill is
+    /// repeated because such a profile lets signal 0 through.
     pub(crate) fn confirm_kill(&self) -> Result<()> {
         if self.init.is_none()
-            && let Err(error) = process::test_kill_process_group(Pid::INIT)
+            && let Err(error) = self.kill_duty().perform()
             && error != Errno::SRCH
         {
             bail!("the interpreter cannot be killed: {error}; `emberd doctor` names the fix");
