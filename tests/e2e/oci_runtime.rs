@@ -1,5 +1,6 @@
 //! A profile's `oci_runtime`, and the choice between engines.
 
+use emberd_proto::session::{SessionOptions, State};
 use emberd_testkit::{Rig, engine, in_modes, rig};
 
 in_modes!([docker = DockerNever]: an_unknown_runtime_is_refused, the_engines_own_can_be_named);
@@ -29,6 +30,27 @@ fn gvisor_holds_every_guard() {
     let release = daemon.cli(["run", "--profile=other", "-c", kernel]);
     assert_ne!(release.ok(), std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap());
     daemon.cli(["doctor", "--profile=other"]).ok();
+}
+
+#[test]
+#[ignore = "needs an engine that has Debian's runsc; docs/hosts.md has the command"]
+fn gvisor_serves_sessions_within_limits_that_it_cannot_move() {
+    let config = format!("{}\nmemory = \"256M\"", profile_with("runsc"));
+    let daemon = rig!(DockerNever).home().config(&config).serve();
+    let raised = daemon.cli(["run", "--profile=other", "--memory=300", "-c", "pass"]);
+    assert!(raised.failed(125).contains("gVisor cannot raise the profile's memory"), "{raised}");
+
+    let profile = Some("other".into());
+    let options = SessionOptions { profile, checkpoint: true, ..SessionOptions::default() };
+    let session = daemon.try_session(options).unwrap();
+    session.eval("import os, signal, time; x = 1");
+    session.eval("x = 2");
+    assert_eq!((session.undo().unwrap().state, &*session.eval("x")), (State::RolledBack, "1"));
+    let died = session.run("x = 3; os._exit(3)");
+    assert_eq!((died.state, &*session.eval("x")), (State::RolledBack, "1"));
+    let deaf = "x = 4; signal.signal(signal.SIGINT, signal.SIG_IGN); print(); time.sleep(60)";
+    let cancelled = session.start(deaf).once_it_prints().cancel();
+    assert_eq!((cancelled.state, &*session.eval("x")), (State::RolledBack, "1"));
 }
 
 fn an_unknown_runtime_is_refused(rig: &Rig) {

@@ -7,7 +7,7 @@ use emberd_proto::codec::{self, FrameReader};
 use emberd_proto::link::{
     self, FromAgent, Greeting, Link, SandboxId, SetupReply, Side, Spare, ToAgent,
 };
-use emberd_proto::units::MIB;
+use emberd_proto::units::{MIB, Size};
 use emberd_proto::{Failure, FailureKind};
 use parking_lot::Mutex;
 use tokio::net::UnixStream;
@@ -184,8 +184,23 @@ impl Container {
         if std::mem::replace(&mut *self.bounds.lock(), wanted) == wanted {
             return Ok(());
         }
-        let moved = self.walls.set_bounds(wanted).await;
-        moved.map_err(|error| Failure::internal(error.context("cannot set the limits")))
+        match self.walls.set_bounds(wanted).await {
+            Err(error) if self.walls.is_gvisor() => {
+                tracing::debug!("gVisor's limits stay as they are: {error:#}");
+                self.fit_within_first_walls(room)
+            }
+            moved => moved.map_err(|why| Failure::internal(why.context("cannot set the limits"))),
+        }
+    }
+
+    /// Preloads and checkpoints then share the profile's memory with the user's code.
+    fn fit_within_first_walls(&self, room: Room) -> Result<(), Failure> {
+        let (asked, usual) = (Size(room.memory_bytes), Size(self.usual.memory_bytes));
+        if asked.0 <= usual.0 {
+            return Ok(());
+        }
+        let message = format!("gVisor cannot raise the profile's memory from {usual} to {asked}");
+        Err(Failure::invalid(message).with_hint("raise `memory` in the profile"))
     }
 
     pub async fn set_paused(&self, paused: bool) -> Result<(), Failure> {

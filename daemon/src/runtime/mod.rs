@@ -104,6 +104,11 @@ trait Walls: Send + Sync {
 
     async fn set_bounds(&self, bounds: Bounds) -> anyhow::Result<()>;
 
+    /// Whether gVisor runs it, whose `runsc` may lack the command that sets bounds.
+    fn is_gvisor(&self) -> bool {
+        false
+    }
+
     /// Whether the kernel has killed a process for lack of memory.
     async fn ran_out_of_memory(&self) -> bool;
 

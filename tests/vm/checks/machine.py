@@ -114,9 +114,9 @@ class Daemon:
         command, pipe = self._command("repl", "--profile=default"), subprocess.PIPE
         return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
 
-    def cells(self, script, *options):
+    def cells(self, script, *options, profile="default"):
         """How the REPL ends, with `script` piped into it."""
-        return attempt(*self._command("repl", "--profile=default", *options), stdin=script)
+        return attempt(*self._command("repl", f"--profile={profile}", *options), stdin=script)
 
     def finding(self, check):
         findings = json.loads(self.command("doctor", "--json"))["findings"]

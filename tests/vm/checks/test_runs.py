@@ -274,6 +274,8 @@ class Gvisor(unittest.TestCase):
         kernel, ours = "import os; print(os.uname().release)", sh("uname", "-r")
         self.assertNotEqual(daemon.output(kernel, "--profile=walled"), ours)
         self.assertEqual(daemon.output(kernel), ours)
+        undone = daemon.cells("x = 1\nx = 2\n%undo\nprint(x)\n", profile="walled")
+        self.assertEqual(undone.stdout, "1\n", undone)
 
 
 class FirstUse(unittest.TestCase):

@@ -146,6 +146,10 @@ impl Walls for EngineWalls {
         Ok(self.api.update_container(&self.id, update).await?)
     }
 
+    fn is_gvisor(&self) -> bool {
+        self.is_gvisor
+    }
+
     async fn ran_out_of_memory(&self) -> bool {
         // The engine records this when the container stops, a moment after the link breaks.
         let _ = timeout(Duration::from_secs(2), self.stopped()).await;
