@@ -1,6 +1,7 @@
-"""Times the alternatives that are driven from Python: one JSON line in, one out.
+"""Times what is driven from Python: one JSON line in, one out.
 
-Usage: peers.py new-kernel | warm-kernel | llm-sandbox IMAGE
+Usage: peers.py RUNNER [ARGUMENT], with a name from `RUNNERS`. Each runner imports only its own
+packages, as its users' programs would.
 """
 
 from __future__ import annotations
@@ -9,18 +10,22 @@ import json
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Awaitable, Callable, TypeVar
 
-from jupyter_client.manager import KernelManager
-from llm_sandbox import SandboxSession
-from llm_sandbox.pool import PoolConfig, create_pool_manager
+T = TypeVar("T")
 
 Runner = Callable[[str, ExitStack], str]
+"""Runs code, and gives what it printed. What it leaves on the stack is not timed."""
+
+
+class ProgramError(Exception):
+    """The message begins with the kind of error, up to a colon."""
 
 
 def open_kernel(cleanup: ExitStack, **address: str) -> Any:
+    from jupyter_client.manager import KernelManager
+
     manager = KernelManager(**address)
     manager.start_kernel()
     cleanup.callback(manager.shutdown_kernel, now=True)
@@ -39,7 +44,21 @@ def execute(client: Any, code: str) -> str:
     return "".join(printed)
 
 
-def llm_sandbox(image: str, lifetime: ExitStack) -> Runner:
+def new_kernel(lifetime: ExitStack) -> Runner:
+    # Kernels that start at once on TCP can pick the same port.
+    sockets = lifetime.enter_context(tempfile.TemporaryDirectory()) + "/kernel"
+    return lambda code, untimed: execute(open_kernel(untimed, transport="ipc", ip=sockets), code)
+
+
+def warm_kernel(lifetime: ExitStack) -> Runner:
+    client = open_kernel(lifetime)
+    return lambda code, _untimed: execute(client, code)
+
+
+def llm_sandbox(lifetime: ExitStack, image: str) -> Runner:
+    from llm_sandbox import SandboxSession
+    from llm_sandbox.pool import PoolConfig, create_pool_manager
+
     config = PoolConfig(min_pool_size=1, max_pool_size=1)
     options = {"network_mode": "none", "stop_signal": "SIGKILL"}
     pool = create_pool_manager(
@@ -57,28 +76,109 @@ def llm_sandbox(image: str, lifetime: ExitStack) -> Runner:
     return run
 
 
-def runner(lifetime: ExitStack) -> Runner:
-    if sys.argv[1] == "new-kernel":
-        # Kernels that start at once on TCP can pick the same port.
-        sockets = lifetime.enter_context(tempfile.TemporaryDirectory()) + "/kernel"
-        return lambda code, untimed: execute(
-            open_kernel(untimed, transport="ipc", ip=sockets), code
-        )
-    if sys.argv[1] == "warm-kernel":
-        client = open_kernel(lifetime)
-        return lambda code, _untimed: execute(client, code)
-    return llm_sandbox(sys.argv[2], lifetime)
+def monty(lifetime: ExitStack) -> Runner:
+    from pydantic_monty import CollectString, Monty, MontyError
+
+    pool = lifetime.enter_context(Monty())
+
+    def run(code: str, untimed: ExitStack) -> str:
+        printed = CollectString()
+        try:
+            untimed.enter_context(pool.checkout()).feed_run(code, print_callback=printed)
+        except MontyError as error:
+            cause = error.exception()
+            raise ProgramError(f"{type(cause).__name__}: {cause}") from error
+        return str(printed.output)
+
+    return run
+
+
+def sandlock(_lifetime: ExitStack, python: str) -> Runner:
+    from sandlock import Sandbox
+
+    readable = ["/usr", "/lib", "/lib64", "/bin", "/etc", "/proc", "/dev", sys.base_prefix]
+
+    def run(code: str, untimed: ExitStack) -> str:
+        sandbox = untimed.enter_context(Sandbox(fs_readable=readable, clean_env=True))
+        result = sandbox.run([python, "-c", code])
+        if not result.success:
+            complaint = result.error or result.stderr.decode().strip() or str(result.reason)
+            raise ProgramError(complaint.splitlines()[-1])
+        return str(result.stdout.decode())
+
+    return run
+
+
+def sdk_run(lifetime: ExitStack, socket: str) -> Runner:
+    import emberd
+
+    client = lifetime.enter_context(emberd.Client(socket=socket))
+    return lambda code, _untimed: client.run(code).stdout
+
+
+def sdk_cell(lifetime: ExitStack, socket: str) -> Runner:
+    import emberd
+
+    client = lifetime.enter_context(emberd.Client(socket=socket))
+    session = lifetime.enter_context(client.create_session())
+    return lambda code, _untimed: session.execute(code).stdout
+
+
+def event_loop(lifetime: ExitStack) -> Callable[[Awaitable[T]], T]:
+    """Entering the loop for each call is timed, though a real program would already be in it."""
+    import asyncio
+
+    loop = asyncio.new_event_loop()
+    lifetime.callback(loop.close)
+    return loop.run_until_complete
+
+
+def async_sdk_run(lifetime: ExitStack, socket: str) -> Runner:
+    import emberd
+
+    client, wait = emberd.AsyncClient(socket=socket), event_loop(lifetime)
+    lifetime.callback(lambda: wait(client.aclose()))
+    return lambda code, _untimed: wait(client.run(code)).stdout
+
+
+def async_sdk_cell(lifetime: ExitStack, socket: str) -> Runner:
+    import emberd
+
+    client, wait = emberd.AsyncClient(socket=socket), event_loop(lifetime)
+    lifetime.callback(lambda: wait(client.aclose()))
+    session = wait(client.create_session())
+    lifetime.callback(lambda: wait(session.aclose()))
+    return lambda code, _untimed: wait(session.execute(code)).stdout
+
+
+RUNNERS: dict[str, Callable[..., Runner]] = {
+    "new-kernel": new_kernel,
+    "warm-kernel": warm_kernel,
+    "llm-sandbox": llm_sandbox,
+    "monty": monty,
+    "sandlock": sandlock,
+    "sdk-run": sdk_run,
+    "sdk-cell": sdk_cell,
+    "async-sdk-run": async_sdk_run,
+    "async-sdk-cell": async_sdk_cell,
+}
+
+
+def answer(run: Runner, code: str) -> dict[str, object]:
+    with ExitStack() as untimed:
+        started = time.perf_counter()
+        try:
+            stdout = run(code, untimed)
+        except ProgramError as error:
+            return {"error": str(error)}
+        return {"seconds": time.perf_counter() - started, "stdout": stdout}
 
 
 def main() -> None:
     with ExitStack() as lifetime:
-        run = runner(lifetime)
+        run = RUNNERS[sys.argv[1]](lifetime, *sys.argv[2:])
         for line in sys.stdin:
-            with ExitStack() as untimed:
-                started = time.perf_counter()
-                stdout = run(json.loads(line), untimed)
-                seconds = time.perf_counter() - started
-            print(json.dumps({"seconds": seconds, "stdout": stdout}), flush=True)
+            print(json.dumps(answer(run, json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":

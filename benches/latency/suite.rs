@@ -9,7 +9,7 @@ use criterion::{Criterion, SamplingMode};
 use emberd_bench::{Samples, Subject};
 
 /// The least time that a baseline gets after each of criterion's samples.
-const TURN: Duration = Duration::from_millis(150);
+const TURN: Duration = Duration::from_millis(100);
 
 /// What is measured, with an empty label, and then its baselines with theirs.
 pub(crate) type Rivals = Vec<(&'static str, Subject)>;
@@ -29,7 +29,7 @@ impl Suite {
     }
 
     /// `None` where the filters leave it out.
-    fn id(&self, name: &str) -> Option<String> {
+    pub(crate) fn id(&self, name: &str) -> Option<String> {
         let id = format!("{}/{name}", self.group);
         (self.filters.is_empty() || self.filters.iter().any(|it| id.contains(it))).then_some(id)
     }
@@ -52,7 +52,7 @@ impl Suite {
         };
         let mut group = self.criterion.benchmark_group(self.group);
         group.sampling_mode(SamplingMode::Flat).sample_size(10).nresamples(1001);
-        group.warm_up_time(Duration::from_millis(100)).measurement_time(Duration::from_secs(2));
+        group.warm_up_time(Duration::from_millis(100)).measurement_time(Duration::from_secs(1));
         let mut turn_ended = Instant::now();
         group.bench_function(name, |bencher| {
             // Criterion plans by how long `iter_custom` takes, so the baselines go before it.
@@ -80,6 +80,7 @@ impl Suite {
         make: impl FnOnce() -> Result<Rivals>,
     ) -> Result<()> {
         let Some(id) = self.id(name) else { return Ok(()) };
+        println!("{id}");
         let mut rivals = make()?;
         for _ in 0..count {
             for (label, subject) in &mut rivals {
@@ -90,6 +91,11 @@ impl Suite {
         Ok(())
     }
 
+    /// Keeps samples that were taken elsewhere.
+    pub(crate) fn record(&mut self, name: &str, label: &'static str, samples: Samples) {
+        self.samples.insert((format!("{}/{name}", self.group), label), samples);
+    }
+
     /// In milliseconds, where it was measured.
     pub(crate) fn percentile(
         &mut self,
@@ -98,6 +104,10 @@ impl Suite {
         percent: usize,
     ) -> Option<f64> {
         Some(self.samples.get_mut(&(id.to_owned(), label))?.percentile(percent))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.samples.is_empty()
     }
 
     pub(crate) fn print(&mut self) {

@@ -17,7 +17,12 @@ enum Target {
     Prompt(usize),
 }
 
-const TARGETS: [(&str, Target); 19] = [
+const TARGETS: &[(&str, Target)] = &[
+    ("real programs, HTTP", Target::Times(1.0 / 12.0, "python3")),
+    ("real programs, SDK", Target::Times(1.5, "pydantic-monty")),
+    ("warm cell, SDK", Target::Times(1.0 / 15.0, "ipykernel")),
+    // The whole process, its own start included.
+    ("import emberd", Target::Times(2.0, "python3")),
     ("print", Target::Times(1.0 / 8.0, "python3")),
     ("print", Target::TimesOther(1.0 / 100.0, "others/docker run")),
     ("pandas", Target::Times(1.0 / 80.0, "python3")),
@@ -26,6 +31,7 @@ const TARGETS: [(&str, Target); 19] = [
     ("warm command", Target::Times(1.0 / 20.0, "docker exec")),
     ("first command", Target::Prompt(50)),
     ("chart", Target::Times(1.0 / 8.0, "python3")),
+    ("chart", Target::Times(1.1, "warm ipykernel")),
     ("computation", Target::Times(1.03, "python3")),
     ("million lines", Target::Times(1.5, "python3")),
     ("many files", Target::Above(0.5)),
@@ -44,7 +50,7 @@ pub(crate) fn judge(suite: &mut Suite) -> bool {
     let scaled = SCALED.map(|name| (name, Target::Times(10.0, "a tenth")));
     let mut all_are_met = true;
     for runtime in ["embedded", "docker"] {
-        for (name, target) in TARGETS.into_iter().chain(scaled) {
+        for (name, target) in TARGETS.iter().copied().chain(scaled) {
             let id = format!("{runtime}/{name}");
             if let Some((figure, is_met)) = target.measure(suite, &id) {
                 println!("{} {id}: {figure}", if is_met { "met   " } else { "MISSED" });

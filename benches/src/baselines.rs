@@ -1,95 +1,79 @@
 //! What people use in emberd's place.
 
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use emberd_testkit::engine::IMAGE;
-use serde::Deserialize;
 
-use crate::setup::repository;
 use crate::snippets::Snippet;
-use crate::{Setup, Subject, timed};
+use crate::{Setup, Subject, Workload, peer, timed};
 
-fn process(mut command: Command, snippet: &Snippet) -> Subject {
+const BUBBLEWRAP: &str = "bwrap --unshare-all --die-with-parent --new-session --ro-bind / / \
+    --proc /proc --dev /dev --tmpfs /tmp";
+
+/// A failure's message is the last line of stderr, which in a traceback names the error.
+pub(crate) fn stdout_of(command: &mut Command) -> Result<Vec<u8>> {
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let complaint = || stderr.lines().last().map_or(output.status.to_string(), String::from);
+    ensure!(output.status.success(), complaint());
+    Ok(output.stdout)
+}
+
+/// A new process for each snippet: the words of `wrapper`, then `python -c`.
+fn process(wrapper: &str, python: &Path, workload: Workload) -> Subject {
+    let mut words: Vec<_> = wrapper.split_whitespace().map(Into::into).collect();
+    words.push(python.as_os_str().to_owned());
     // Cargo's library path would slow every start, and a sandbox has as few variables.
     let inherited =
         ["HOME", "PATH", "DOCKER_HOST"].map(|name| Some((name, std::env::var_os(name)?)));
-    command.args(["-c", &snippet.code]).env_clear().envs(inherited.into_iter().flatten());
-    timed(snippet, move || {
-        let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
-        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        Ok(output.stdout)
+    timed(workload, move |snippet| {
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).args(["-c", &snippet.code]);
+        stdout_of(command.env_clear().envs(inherited.iter().flatten().cloned()))
     })
 }
 
-/// `python3 -c`, with no sandbox at all.
-pub fn unsandboxed(setup: &Setup, snippet: &Snippet) -> Subject {
-    let python = if snippet.needs_data { &setup.python_with_packages } else { &setup.python };
-    process(Command::new(python), snippet)
+fn python<'a>(setup: &'a Setup, workload: &Workload) -> Result<&'a Path> {
+    if workload.needs_data() { setup.python_with_packages() } else { Ok(&setup.python) }
 }
 
-pub fn bubblewrap(setup: &Setup, snippet: &Snippet) -> Subject {
-    let mut command = Command::new("bwrap");
-    command.args(["--unshare-all", "--die-with-parent", "--new-session", "--ro-bind", "/", "/"]);
-    command.args(["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]);
-    command.arg(if snippet.needs_data { &setup.python_with_packages } else { &setup.python });
-    process(command, snippet)
+/// `python3 -c`, with no sandbox at all.
+pub fn unsandboxed(setup: &Setup, workload: impl Into<Workload>) -> Result<Subject> {
+    let workload = workload.into();
+    Ok(process("", python(setup, &workload)?, workload))
+}
+
+pub fn bubblewrap(setup: &Setup, workload: impl Into<Workload>) -> Result<Subject> {
+    let workload = workload.into();
+    Ok(process(BUBBLEWRAP, python(setup, &workload)?, workload))
 }
 
 pub fn docker_run(snippet: &Snippet) -> Subject {
-    let mut command = Command::new("docker");
-    command.args(["run", "--rm", "--network", "none", IMAGE, "python3"]);
-    process(command, snippet)
+    process(&format!("docker run --rm --network none {IMAGE}"), "python3".as_ref(), snippet.into())
 }
 
 /// Starts an ipykernel, and runs one cell in it.
 pub fn new_kernel(setup: &Setup, snippet: &Snippet) -> Result<Subject> {
-    peer(setup, &["new-kernel"], snippet)
+    peer::start(setup, &["new-kernel"], snippet.into())
 }
 
 pub fn warm_kernel(setup: &Setup, snippet: &Snippet) -> Result<Subject> {
-    peer(setup, &["warm-kernel"], snippet)
+    peer::start(setup, &["warm-kernel"], snippet.into())
 }
 
 /// llm-sandbox's pool, which gives a used container to the next request.
 pub fn llm_sandbox(setup: &Setup, snippet: &Snippet) -> Result<Subject> {
-    peer(setup, &["llm-sandbox", IMAGE], snippet)
+    peer::start(setup, &["llm-sandbox", IMAGE], snippet.into())
 }
 
-/// `peers.py`, which cleans up when its input closes.
-struct Peer(Child);
-
-impl Peer {
-    fn child(&mut self) -> &mut Child {
-        &mut self.0
-    }
+/// A new session of pydantic-monty's interpreter, in a worker process that its pool keeps.
+pub fn monty(setup: &Setup, workload: impl Into<Workload>) -> Result<Subject> {
+    peer::start(setup, &["monty"], workload.into())
 }
 
-impl Drop for Peer {
-    fn drop(&mut self) {
-        let _ = self.0.wait();
-    }
-}
-
-fn peer(setup: &Setup, args: &[&str], snippet: &Snippet) -> Result<Subject> {
-    #[derive(Deserialize)]
-    struct Answer {
-        seconds: f64,
-        stdout: String,
-    }
-    let mut command = Command::new(&setup.python_with_packages);
-    command.arg(repository().join("benches/peers.py")).args(args).env_remove("LD_LIBRARY_PATH");
-    let mut peer = Peer(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);
-    let mut answers = BufReader::new(peer.0.stdout.take().context("it is piped")?).lines();
-    let snippet = snippet.clone();
-    Ok(Box::new(move || {
-        let child = peer.child();
-        let question = serde_json::to_string(&snippet.code)? + "\n";
-        child.stdin.as_mut().context("it is piped")?.write_all(question.as_bytes())?;
-        let answer: Answer = serde_json::from_str(&answers.next().context("peers.py ended")??)?;
-        snippet.check(answer.stdout.as_bytes())?;
-        Ok(Duration::from_secs_f64(answer.seconds))
-    }))
+/// `python3 -c` under sandlock's Landlock rules and seccomp filter.
+pub fn sandlock(setup: &Setup, workload: impl Into<Workload>) -> Result<Subject> {
+    peer::start(setup, &["sandlock", &setup.python.to_string_lossy()], workload.into())
 }

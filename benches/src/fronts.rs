@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::snippets::Snippet;
-use crate::{Subject, timed};
+use crate::{Subject, Workload, timed};
 
 /// A blocking connection to the socket.
 pub struct Connection {
@@ -91,14 +91,15 @@ impl Session {
 }
 
 /// A run over the socket, in a fresh sandbox.
-pub fn socket(socket: &Path, snippet: &Snippet) -> Result<Subject> {
-    script(socket, snippet, Script::new(snippet.code.clone()).profile(snippet.profile()))
+pub fn socket(socket: &Path, workload: impl Into<Workload>) -> Result<Subject> {
+    let mut connection = Connection::open(socket)?;
+    Ok(timed(workload, move |it| connection.run(Script::new(&*it.code).profile(it.profile()))))
 }
 
 /// The same for a `script` that has more to it than the snippet's code.
 pub fn script(socket: &Path, snippet: &Snippet, script: Script) -> Result<Subject> {
     let mut connection = Connection::open(socket)?;
-    Ok(timed(snippet, move || connection.run(script.clone())))
+    Ok(timed(snippet, move |_| connection.run(script.clone())))
 }
 
 /// A cell in a `data` session that is kept, and has run `prelude`.
@@ -110,8 +111,7 @@ pub fn warm_cell(
 ) -> Result<Subject> {
     let (mut connection, session) = (Connection::open(socket)?, Session::new(checkpoint));
     connection.cell(&session, prelude, State::Kept)?;
-    let code = snippet.code.clone();
-    Ok(timed(snippet, move || connection.cell(&session, &code, State::Kept)))
+    Ok(timed(snippet, move |it| connection.cell(&session, &it.code, State::Kept)))
 }
 
 /// A cell that kills its interpreter, and the next, which finds what `prelude` has made.
@@ -131,7 +131,7 @@ pub fn recovery(socket: &Path, prelude: &str, next: &Snippet) -> Result<Subject>
 pub fn cell_in(socket: &Path, id: &str, snippet: &Snippet) -> Result<Subject> {
     let mut connection = Connection::open(socket)?;
     let cell = Cell { session: Some(id.into()), code: snippet.code.clone(), ..Cell::default() };
-    Ok(timed(snippet, move || Ok(connection.session(SessionRequest::Execute(cell.clone()))?.1)))
+    Ok(timed(snippet, move |_| Ok(connection.session(SessionRequest::Execute(cell.clone()))?.1)))
 }
 
 /// The first cell of a new `data` session. Removing the session is not timed.
@@ -150,7 +150,7 @@ pub fn new_session(socket: &Path, snippet: &Snippet) -> Result<Subject> {
 pub fn batch(address: SocketAddr, count: usize) -> Subject {
     let body = json!({ "code": "print(input())", "inputs": vec!["x"; count] }).to_string();
     let (agent, url) = (agent(), format!("http://{address}/api/v1/batch"));
-    timed(&Snippet::new("batch", "", &"x\n".repeat(count)), move || {
+    timed(&Snippet::new("batch", "", &"x\n".repeat(count)), move |_| {
         let mut answer = agent.post(&url).content_type("application/json").send(&body)?;
         let lines = answer.body_mut().read_to_string()?;
         let results = lines.lines().flat_map(serde_json::from_str::<Value>);
@@ -164,7 +164,7 @@ pub fn queue(socket: &Path, count: usize) -> Result<Subject> {
     let runtime = Builder::new_current_thread().enable_io().build()?;
     let connect = (0..count).map(|_| Client::connect(socket));
     let mut clients = runtime.block_on(try_join_all(connect))?;
-    Ok(timed(&Snippet::new("queue", "", &"2\n".repeat(count)), move || {
+    Ok(timed(&Snippet::new("queue", "", &"2\n".repeat(count)), move |_| {
         let runs = clients.iter_mut().map(|client| client.run(Script::new("print(2)")));
         let results = runtime.block_on(try_join_all(runs))?;
         Ok(results.into_iter().flat_map(|result| result.output.stdout).collect())
@@ -175,32 +175,35 @@ fn agent() -> ureq::Agent {
     ureq::Agent::config_builder().proxy(None).build().into()
 }
 
-/// Posts `body` on a connection that is kept, and returns the last line of JSON in the answer.
-fn poster(url: String, body: &Value) -> impl FnMut() -> Result<Value> + use<> {
-    let (agent, body) = (agent(), body.to_string());
-    move || {
+/// Posts a body on a connection that is kept, and returns the last line of JSON in the answer.
+fn poster(url: String) -> impl Fn(Value) -> Result<Value> {
+    let agent = agent();
+    move |body| {
         let request = agent.post(&url).content_type("application/json");
         let request = request.header("Accept", "application/json, text/event-stream");
-        let answer = request.send(&body)?.body_mut().read_to_string()?;
+        let answer = request.send(body.to_string())?.body_mut().read_to_string()?;
         let json = answer.lines().rev().find_map(|line| line.find('{').map(|start| &line[start..]));
         Ok(serde_json::from_str(json.context("the answer has no JSON")?)?)
     }
 }
 
 /// A run over HTTP, in a fresh sandbox.
-pub fn http(address: SocketAddr, snippet: &Snippet) -> Subject {
-    let body = json!({ "code": snippet.code, "profile": snippet.profile() });
-    let mut post = poster(format!("http://{address}/api/v1/runs"), &body);
-    timed(snippet, move || Ok(post()?["stdout"].as_str().context("no stdout")?.into()))
+pub fn http(address: SocketAddr, workload: impl Into<Workload>) -> Subject {
+    let post = poster(format!("http://{address}/api/v1/runs"));
+    timed(workload, move |snippet| {
+        let answer = post(json!({ "code": snippet.code, "profile": snippet.profile() }))?;
+        ensure!(answer["status"] == "ok", "a run failed: {answer}");
+        Ok(answer["stdout"].as_str().context("no stdout")?.into())
+    })
 }
 
 /// A call of `execute_python_code` over HTTP, in a throwaway sandbox.
-pub fn mcp(address: SocketAddr, snippet: &Snippet) -> Subject {
-    let call = json!({ "name": "execute_python_code", "arguments": { "code": snippet.code } });
-    let body = json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call });
-    let mut post = poster(format!("http://{address}/mcp"), &body);
-    timed(snippet, move || {
-        let answer = post()?;
+pub fn mcp(address: SocketAddr, workload: impl Into<Workload>) -> Subject {
+    let post = poster(format!("http://{address}/mcp"));
+    timed(workload, move |snippet| {
+        let call = json!({ "name": "execute_python_code", "arguments": { "code": snippet.code } });
+        let answer =
+            post(json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call }))?;
         let output = answer["result"]["structuredContent"]["output"].as_str();
         Ok(format!("{}\n", output.with_context(|| format!("no output in {answer}"))?).into())
     })

@@ -25,7 +25,7 @@ impl Snippet {
 
     pub fn check(&self, stdout: &[u8]) -> Result<()> {
         let start = String::from_utf8_lossy(&stdout[..stdout.len().min(200)]);
-        ensure!(stdout == self.stdout.as_bytes(), "{} printed {start:?}", self.name);
+        ensure!(stdout == self.stdout.as_bytes(), "wrong output: {} printed {start:?}", self.name);
         Ok(())
     }
 }

@@ -1,5 +1,7 @@
 //! Sends requests in a closed loop or at a fixed rate.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
@@ -12,8 +14,9 @@ const OPEN_CLIENTS: usize = 32;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Load {
-    /// Each client sends its next request when it has its answer.
-    Closed { clients: usize, time: Duration },
+    /// Each client sends its next request when it has its answer. After `time` they go on to a
+    /// multiple of `round` requests, so that each program of a workload has run equally often.
+    Closed { clients: usize, time: Duration, round: usize },
     /// Requests are due at even intervals, and their latency counts from when they were due.
     Open { rate: f64, time: Duration },
 }
@@ -33,27 +36,40 @@ pub(crate) struct Measured {
     pub(crate) daemon_peak_bytes: Option<u64>,
 }
 
-impl Load {
-    pub(crate) fn drive(self, name: &str, make: &dyn Fn() -> Result<Subject>) -> Result<Measured> {
-        let (clients, planned_rate) = match self {
-            Self::Closed { clients, .. } => (clients, None),
-            Self::Open { rate, .. } => (OPEN_CLIENTS, Some(rate)),
-        };
-        let mut subjects = (0..clients).map(|_| make()).collect::<Result<Vec<_>>>()?;
+/// Clients under a load, and all that they have been answered.
+pub(crate) struct Clients {
+    load: Load,
+    subjects: Vec<Subject>,
+    answers: Vec<Result<Duration>>,
+    elapsed: Duration,
+}
+
+impl Clients {
+    pub(crate) fn new(load: Load, make: &dyn Fn() -> Result<Subject>) -> Result<Self> {
+        let count = if let Load::Closed { clients, .. } = load { clients } else { OPEN_CLIENTS };
+        let mut subjects = (0..count).map(|_| make()).collect::<Result<Vec<_>>>()?;
         for subject in &mut subjects {
             subject()?;
         }
-        let started = Instant::now();
-        let answers = self.send(&mut subjects, started);
-        let elapsed = started.elapsed();
+        Ok(Self { load, subjects, answers: Vec::new(), elapsed: Duration::ZERO })
+    }
 
+    /// Applies the load once more.
+    pub(crate) fn send(&mut self) {
+        let started = Instant::now();
+        self.answers.extend(self.load.send(&mut self.subjects, started));
+        self.elapsed += started.elapsed();
+    }
+
+    pub(crate) fn measured(self, name: &str) -> Result<Measured> {
+        let Self { load, answers, elapsed, .. } = self;
         let first_error =
             answers.iter().find_map(|it| it.as_ref().err()).map(|it| format!("{it:#}"));
         let mut samples = Samples(answers.iter().flatten().copied().collect());
         let right = samples.0.len();
         Ok(Measured {
             name: name.to_owned(),
-            planned_rate,
+            planned_rate: if let Load::Open { rate, .. } = load { Some(rate) } else { None },
             rate: f64::from(u32::try_from(right)?) / elapsed.as_secs_f64(),
             right,
             wrong: answers.len() - right,
@@ -64,16 +80,33 @@ impl Load {
             daemon_peak_bytes: None,
         })
     }
+}
+
+impl Load {
+    pub(crate) fn closed(clients: usize, time: Duration) -> Self {
+        Self::Closed { clients, time, round: 1 }
+    }
+
+    pub(crate) fn drive(self, name: &str, make: &dyn Fn() -> Result<Subject>) -> Result<Measured> {
+        let mut clients = Clients::new(self, make)?;
+        clients.send();
+        clients.measured(name)
+    }
 
     fn send(self, subjects: &mut [Subject], started: Instant) -> Vec<Result<Duration>> {
         let (plan, due) = crossbeam_channel::unbounded::<Instant>();
+        let sent = &AtomicUsize::new(0);
         thread::scope(|scope| {
             let clients = subjects.iter_mut().map(|subject| {
                 let due = due.clone();
                 scope.spawn(move || match self {
-                    Self::Closed { time, .. } => {
-                        std::iter::from_fn(|| (started.elapsed() < time).then(&mut *subject))
-                            .collect()
+                    Self::Closed { time, round, .. } => {
+                        let one_more = |count: usize| {
+                            (!count.is_multiple_of(round) || started.elapsed() < time)
+                                .then_some(count + 1)
+                        };
+                        let may_send = || sent.try_update(Relaxed, Relaxed, one_more).is_ok();
+                        std::iter::from_fn(|| may_send().then(&mut *subject)).collect()
                     }
                     Self::Open { .. } => {
                         due.iter().map(|due| subject().map(|_| due.elapsed())).collect::<Vec<_>>()

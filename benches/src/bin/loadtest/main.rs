@@ -5,54 +5,55 @@
 mod drive;
 mod machine;
 mod plot;
+mod rates;
 mod replicas;
 mod sessions;
 mod soak;
 
-use std::fs;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
+use std::{fmt, fs};
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
-use emberd_bench::{Setup, Subject, baselines, fronts, snippets};
-use emberd_testkit::{Mode, host};
+use emberd_bench::Setup;
+use emberd_testkit::Mode;
 use serde_json::{Value, json};
 
-use self::drive::{Load, Measured};
-
 const P99_LIMIT_MS: f64 = 50.0;
-/// The share of the sustained rate at which latency is judged, where no rate is given.
-const JUDGED_SHARE: f64 = 0.7;
 
-/// Measures the sustained rate in a closed loop, then latency at a fixed arrival rate. Exits with 1
-/// where an answer is wrong, or p99 at that rate passes 50 ms.
+/// Measures the sustained rate in a closed loop, in turns with bubblewrap's, then latency at a
+/// fixed arrival rate. Exits with 1 where an answer is wrong or a target is missed.
 #[derive(Parser)]
 struct Args {
-    #[arg(long, value_enum, default_value = "socket")]
+    #[arg(long, value_enum, default_value = "http")]
     front: Front,
     /// Repeat it to measure several in one run.
     #[arg(long, value_enum, default_values = ["embedded", "docker"])]
     runtime: Vec<Runtime>,
-    /// Run the pandas snippet in the `data` profile, instead of `print(1+1)`.
-    #[arg(long)]
-    data: bool,
+    /// What the sandboxes run. Repeat it to measure several.
+    #[arg(long, value_enum, default_values = ["print", "programs"])]
+    work: Vec<Work>,
     /// Clients in the closed loop.
     #[arg(long, default_value_t = 4)]
     clients: usize,
     /// Requests a second. This skips the closed loop; without it, the rate is 70% of that loop's.
     #[arg(long)]
     rate: Option<f64>,
-    /// The length of the closed loop. The fixed rate runs for half as long, each baseline a tenth.
-    #[arg(long, default_value_t = 60)]
+    /// The length of each closed loop and of the fixed rate. Other baselines get half of it.
+    #[arg(long, default_value_t = 6)]
     seconds: u64,
-    #[arg(long)]
-    no_baselines: bool,
-    /// Instead, make this many `data` sessions in shared containers, and measure what they cost.
+    /// Measure only the closed loops of emberd and bubblewrap.
+    #[arg(long, alias = "no-baselines")]
+    quick: bool,
+    /// Instead, make this many `data` sessions, and measure what they cost.
     #[arg(long, value_name = "COUNT", conflicts_with = "soak")]
     sessions: Option<NonZero<usize>>,
+    /// Make the sessions under `reuse = "share"` with room for them all, not under the defaults.
+    #[arg(long, requires = "sessions")]
+    share: bool,
     /// Instead, do this many mixed runs, and check that the daemon holds no more for them.
     #[arg(long, value_name = "COUNT")]
     soak: Option<NonZero<usize>>,
@@ -69,6 +70,16 @@ enum Front {
     Socket,
     Http,
     Mcp,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+enum Work {
+    /// `print(1+1)`.
+    Print,
+    /// The real programs in the file that `BENCH_PROGRAMS` names.
+    Programs,
+    /// Imports pandas and sums three rows, in the `data` profile.
+    Pandas,
 }
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
@@ -92,12 +103,22 @@ impl Runtime {
     }
 }
 
+impl fmt::Display for Runtime {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let reuse = if self.mode().recycles() { "" } else { ", never reused" };
+        write!(formatter, "{}{reuse}", self.mode().runtime())
+    }
+}
+
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
     let setup = Setup::new()?;
     fs::create_dir_all(&args.out)?;
     let passed = if let Some(count) = args.sessions {
-        on_each_runtime(&args, |runtime| sessions::measure(&setup, runtime.shared(), count.get()))
+        on_each_runtime(&args, |runtime| {
+            let mode = if args.share { runtime.shared() } else { runtime.mode() };
+            sessions::measure(&setup, mode, count.get())
+        })
     } else if let Some(count) = args.soak {
         on_each_runtime(&args, |runtime| soak::measure(&setup, runtime.mode(), count.get()))
     } else if args.replicas {
@@ -108,7 +129,7 @@ fn main() -> Result<ExitCode> {
         )?;
         Ok(results.iter().all(|measured| measured.wrong == 0))
     } else {
-        measure_rates(&args, &setup)
+        rates::measure(&args, &setup)
     };
     Ok(if passed? { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
@@ -125,72 +146,8 @@ fn on_each_runtime(
     Ok(!verdicts.contains(&false))
 }
 
-fn measure_rates(args: &Args, setup: &Setup) -> Result<bool> {
-    let snippet = if args.data { snippets::pandas() } else { snippets::print() };
-    let mut results = Vec::new();
-    for &runtime in &args.runtime {
-        results.extend(measure_emberd(args, setup, runtime, &snippet)?);
-    }
-    if !args.no_baselines {
-        results.extend(measure_baselines(args, setup, &snippet)?);
-    }
-    let report = json!({ "code": snippet.code, "python": setup.python, "results": results });
-    fs::write(args.out.join("loadtest.json"), format!("{report:#}\n"))?;
-    fs::write(args.out.join("loadtest.svg"), plot::rates(&snippet.code, &results)?)?;
-
-    let is_late = |it: &Measured| it.planned_rate.is_some() && it.p99_ms > P99_LIMIT_MS;
-    Ok(!results.iter().any(|it| it.wrong > 0 || is_late(it)))
-}
-
-fn measure_emberd(
-    args: &Args,
-    setup: &Setup,
-    runtime: Runtime,
-    snippet: &snippets::Snippet,
-) -> Result<Vec<Measured>> {
-    let mode = runtime.mode();
-    let (daemon, address) = setup.serve(mode, &[("EMBERD_PROFILE", snippet.profile())])?;
-    let subject = || match args.front {
-        Front::Socket => fronts::socket(daemon.socket(), snippet),
-        Front::Http => Ok(fronts::http(address, snippet)),
-        Front::Mcp => Ok(fronts::mcp(address, snippet)),
-    };
-    let name = format!("emberd, {} {}", mode.runtime(), mode.reuse());
-    let measure = |load: Load| -> Result<Measured> {
-        let mut measured = load.drive(&name, &subject)?;
-        measured.daemon_peak_bytes = Some(host::memory(daemon.pid(), "VmHWM"));
-        println!("{measured}");
-        Ok(measured)
-    };
-    let time = Duration::from_secs(args.seconds);
-    // Lets the pool grow to the load.
-    Load::Closed { clients: args.clients, time: time / 20 }.drive(&name, &subject)?;
-    let mut results = Vec::new();
-    if args.rate.is_none() {
-        results.push(measure(Load::Closed { clients: args.clients, time })?);
-    }
-    let rate = args.rate.unwrap_or_else(|| results[0].rate * JUDGED_SHARE);
-    results.push(measure(Load::Open { rate, time: time / 2 })?);
-    Ok(results)
-}
-
-fn measure_baselines(
-    args: &Args,
-    setup: &Setup,
-    snippet: &snippets::Snippet,
-) -> Result<Vec<Measured>> {
-    type Maker<'a> = &'a dyn Fn() -> Result<Subject>;
-    let makers: [(&str, Maker); 5] = [
-        ("unsandboxed python3", &|| Ok(baselines::unsandboxed(setup, snippet))),
-        ("bubblewrap", &|| Ok(baselines::bubblewrap(setup, snippet))),
-        ("new ipykernel", &|| baselines::new_kernel(setup, snippet)),
-        ("docker run", &|| Ok(baselines::docker_run(snippet))),
-        ("llm-sandbox pool", &|| baselines::llm_sandbox(setup, snippet)),
-    ];
-    // The image has no pandas.
-    let usable = &makers[..if snippet.needs_data { 3 } else { 5 }];
-    let load = Load::Closed { clients: args.clients, time: Duration::from_secs(args.seconds) / 10 };
-    let measure =
-        |(name, maker): &(&str, Maker)| load.drive(name, maker).inspect(|it| println!("{it}"));
-    usable.iter().map(measure).collect()
+/// Prints a verdict, and returns it.
+fn judge(is_met: bool, figure: &str) -> bool {
+    println!("{} {figure}", if is_met { "met   " } else { "MISSED" });
+    is_met
 }

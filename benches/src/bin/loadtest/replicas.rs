@@ -33,7 +33,7 @@ pub(crate) fn measure(setup: &Setup, time: Duration) -> Result<Vec<Measured>> {
         let other = daemons.iter().find(|it| !has_session(it)).context("every replica has it")?;
         for (way, daemon) in [("direct", home), ("passed on", other)] {
             let subject = || fronts::cell_in(daemon.socket(), &id, &snippet);
-            let load = Load::Closed { clients: 1, time: time / 4 };
+            let load = Load::closed(1, time / 4);
             let measured = load.drive(&format!("{kind} id, {way}"), &subject)?;
             println!("{measured}");
             results.push(measured);
