@@ -91,7 +91,7 @@ def test_cancelling_a_task_cancels_its_run():
     asyncio.run(main())
 
 
-def test_a_silent_run_outlasts_the_five_seconds_that_httpx_would_wait():
+def test_a_silent_run_outlasts_the_five_seconds_of_an_idle_connection():
     code = "import time; time.sleep(5.2)"
 
     async def awaited():

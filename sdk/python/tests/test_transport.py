@@ -1,5 +1,6 @@
-"""The blocking client's own HTTP, and what importing the package costs."""
+"""The clients' own HTTP, and what importing the package costs."""
 
+import asyncio
 import base64
 import multiprocessing
 import socket
@@ -10,14 +11,19 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import anyio
 import pytest
-from conftest import SLEEP, SOCKET, eventually, sandboxes
+from conftest import SLEEP, SOCKET, TCP, eventually, sandboxes
 
 import emberd
-from emberd import _progress
+from emberd import _http, _progress
 
 NO_SESSIONS = b'{"sessions": {}}'
 LENGTH = b"HTTP/1.1 200 OK\r\nContent-Length: 16\r\n"
+CHUNKED = (
+    b"HTTP/1.1 200\r\nTransfer-Encoding: Chunked\r\n\r\n"
+    b'D;a=b\r\n{"sessions": \r\n3\r\n{}}\r\n0\r\nTrailer: x\r\n\r\n'
+)
 
 
 @pytest.fixture
@@ -57,6 +63,9 @@ def test_nothing_is_imported_before_it_is_needed():
     used = new_modules(f"import emberd; emberd.Client(**{SOCKET}).run('pass')")
     assert "emberd._sync" in used
     assert not used & {"httpx", "asyncio", "ssl", "http.client", "subprocess"}
+    later = new_modules(f"import emberd; emberd.AsyncClient(**{SOCKET})")
+    assert "emberd._async" in later
+    assert not later & {"httpx", "certifi"}
 
 
 def test_every_name_can_be_had():
@@ -72,18 +81,35 @@ def test_every_name_can_be_had():
         (LENGTH + b"\r\n" + NO_SESSIONS, 1),
         (LENGTH + b"Connection: Close\r\n\r\n" + NO_SESSIONS, 2),
         (b"HTTP/1.1 103 Early Hints\r\nLink: x\r\n\r\n" + LENGTH + b"\r\n" + NO_SESSIONS, 1),
-        (
-            b"HTTP/1.1 200\r\nTransfer-Encoding: Chunked\r\n\r\n"
-            b'D;a=b\r\n{"sessions": \r\n3\r\n{}}\r\n0\r\nTrailer: x\r\n\r\n',
-            1,
-        ),
+        (b"HTTP/1.1 200 OK\nContent-Length: 16\n\n" + NO_SESSIONS, 1),
+        (CHUNKED, 1),
     ],
 )
-def test_a_proxys_answers_are_read(serve, answer, connections):
+def test_a_proxys_answers_are_read(connect, serve, answer, connections):
     address, requests = serve(answer)
-    with emberd.Client(f"http://{address}") as client:
+    with connect(url=f"http://{address}") as client:
         assert client.sessions() == client.sessions() == []
     assert len({peer for peer, *_ in requests}) == connections
+    for size in range(1, len(answer)):
+        reader = _http.Answer()
+        pieces = [reader.feed(answer[at : at + size]) for at in range(0, len(answer), size)]
+        assert (reader.status, b"".join(pieces), reader.is_whole) == (200, NO_SESSIONS, True)
+
+
+@pytest.mark.parametrize("answer", [LENGTH + b"\r\n" + NO_SESSIONS, CHUNKED])
+def test_an_answer_that_ends_early_is_broken(answer):
+    for size in range(1, len(answer)):
+        reader = _http.Answer()
+        reader.feed(answer[:size])
+        with pytest.raises(_http.BrokenAnswerError):
+            reader.feed(b"")
+
+
+def test_bytes_after_an_answer_are_not_the_next_answer(connect, serve):
+    address, requests = serve(LENGTH + b"\r\n" + NO_SESSIONS + b"HTTP/1.1 500\r\n\r\n")
+    with connect(url=f"http://{address}") as client:
+        assert client.sessions() == client.sessions() == []
+    assert len({peer for peer, *_ in requests}) == 2
 
 
 @pytest.mark.parametrize(
@@ -97,9 +123,9 @@ def test_a_proxys_answers_are_read(serve, answer, connections):
     ],
     ids=["not HTTP", "no status", "negative length", "long chunk", "endless headers"],
 )
-def test_a_malformed_answer_is_a_transport_error(serve, answer):
+def test_a_malformed_answer_is_a_transport_error(connect, serve, answer):
     address, _ = serve(answer)
-    with emberd.Client(f"http://{address}") as client, pytest.raises(emberd.TransportError):
+    with connect(url=f"http://{address}") as client, pytest.raises(emberd.TransportError):
         client.session("a").read_file("b")
 
 
@@ -109,9 +135,9 @@ def test_a_url_that_is_not_http_is_a_transport_error(connect, url):
         client.sessions()
 
 
-def test_a_connection_that_the_server_has_closed_is_not_used(serve):
+def test_a_connection_that_the_server_has_closed_is_not_used(connect, serve):
     address, requests = serve(LENGTH + b"\r\n" + NO_SESSIONS)
-    with emberd.Client(f"http://{address}") as client:
+    with connect(url=f"http://{address}") as client:
         client.sessions()
         requests[0][3].shutdown(socket.SHUT_RDWR)
         assert client.sessions() == []
@@ -167,6 +193,46 @@ def test_closing_a_client_cancels_another_threads_run():
         eventually(lambda: sandboxes() == 1)
     assert isinstance(waiting.exception(), emberd.TransportError)
     eventually(lambda: sandboxes() == 0)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("where", [SOCKET, TCP], ids=["socket", "tcp"])
+def test_each_event_loop_runs_and_cancels(backend, where):
+    async def until_sandboxes(count):
+        await anyio.to_thread.run_sync(eventually, lambda: sandboxes() == count)
+
+    async def main():
+        async with emberd.AsyncClient(**where) as client:
+
+            async def sleep():
+                with pytest.raises(emberd.TransportError):
+                    await client.run(**SLEEP)
+
+            await until_sandboxes(0)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(sleep)
+                await until_sandboxes(1)
+                tasks.cancel_scope.cancel()
+            await until_sandboxes(0)
+            assert (await client.run("print(1)")).stdout == "1\n"
+
+            await until_sandboxes(0)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(sleep)
+                await until_sandboxes(1)
+                await client.aclose()
+            await until_sandboxes(0)
+
+    anyio.run(main, backend=backend)
+
+
+def test_tasks_that_share_a_client_get_their_own_answers():
+    async def main():
+        async with emberd.AsyncClient(**SOCKET) as client:
+            results = await asyncio.gather(*(client.run(f"print({n})") for n in range(20)))
+        return [int(result.stdout) for result in results]
+
+    assert asyncio.run(main()) == list(range(20))
 
 
 def echo(number):

@@ -7,12 +7,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, AsyncGenerator, AsyncIterable, Iterable, TypeVar
 
 import anyio.to_thread
-import httpx
 
 from . import _calls as calls
+from ._async_connection import AsyncConnection, AsyncPool
 from ._async_workspace import AsyncWorkspace
-from ._endpoint import CONNECT_SECONDS, MAX_IDLE_CONNECTIONS, Address, Endpoint
+from ._endpoint import Endpoint
 from ._errors import ExpiredError, NotFoundError, from_response
+from ._http import BrokenAnswerError
 from ._results import BatchItem, Event, File, FileList, Result, SessionInfo
 from ._streams import AsyncStream
 from ._tools import Tools, offer
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 T = TypeVar("T")
-
-_NO_ANSWER = (httpx.ConnectError, httpx.ConnectTimeout)
 
 
 class AsyncClient:
@@ -37,9 +36,7 @@ class AsyncClient:
         autostart: bool = True,
     ) -> None:
         self._endpoint = Endpoint(url, socket, api_key, autostart)
-        # The settings may turn out to name another address.
-        self._http = {self._endpoint.address: _http_client(self._endpoint.address)}
-        self._is_closed = False
+        self._pool = AsyncPool()
 
     async def run(
         self,
@@ -76,9 +73,7 @@ class AsyncClient:
         return await self._ask(calls.sessions())
 
     async def aclose(self) -> None:
-        self._is_closed = True
-        for http in list(self._http.values()):
-            await http.aclose()
+        await self._pool.aclose()
 
     async def __aenter__(self) -> Self:
         return self
@@ -98,46 +93,44 @@ class AsyncClient:
         return serve(self._exchange(call), self._exchange)
 
     async def _exchange(self, call: calls.Call[T]) -> AsyncGenerator[T, None]:
+        connection = await self._connect()
         try:
-            response = await self._open(call)
-            try:
-                self._endpoint.warn()
-                if not response.is_success:
-                    raise from_response(response.status_code, await response.aread())
-                async for piece in response.aiter_bytes():
-                    for value in call.read(piece):
-                        yield value
-            finally:
-                await response.aclose()
-        except _NO_ANSWER as error:
-            raise self._endpoint.unreachable(error) from error
-        except httpx.RequestError as error:
+            await connection.send(call)
+            piece = await connection.read()
+            self._endpoint.warn()
+            if connection.answer.status >= 300:
+                body = bytearray(piece)
+                while piece := await connection.read():
+                    body += piece
+                raise from_response(connection.answer.status, bytes(body))
+            while piece:
+                for value in call.read(piece):
+                    yield value
+                piece = await connection.read()
+        except BrokenAnswerError as error:
             raise self._endpoint.broken(error) from error
+        finally:
+            await self._pool.give_back(connection)
         for value in call.read(b""):
             yield value
 
-    async def _open(self, call: calls.Call[T]) -> httpx.Response:
-        if self._is_closed:
+    async def _connect(self) -> AsyncConnection:
+        if self._pool.is_closed:
             raise RuntimeError("Cannot send a request, as the client has been closed.")
-        starts = self._endpoint.starts
-        if self._endpoint.may_start:
+        endpoint = self._endpoint
+        starts = endpoint.starts
+        if endpoint.may_start:
             if starts:
+                endpoint.check()
                 # It may have exited since, as an idle one does.
-                with suppress(*_NO_ANSWER):
-                    return await self._request(call)
-            await anyio.to_thread.run_sync(self._endpoint.start, starts)
-        return await self._request(call)
-
-    async def _request(self, call: calls.Call[T]) -> httpx.Response:
-        self._endpoint.check()
-        address = self._endpoint.address
-        if address not in self._http:
-            self._http[address] = _http_client(address)
-        http = self._http[address]
-        request = http.build_request(
-            call.method, call.path, content=call.content, headers=call.headers
-        )
-        return await http.send(request, stream=True)
+                with suppress(OSError):
+                    return await self._pool.take(endpoint.address)
+            await anyio.to_thread.run_sync(endpoint.start, starts)
+        endpoint.check()
+        try:
+            return await self._pool.take(endpoint.address)
+        except OSError as error:
+            raise endpoint.unreachable(error) from error
 
 
 class AsyncSession(AsyncWorkspace):
@@ -212,18 +205,3 @@ class AsyncSession(AsyncWorkspace):
 
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
-
-
-def _http_client(address: Address) -> httpx.AsyncClient:
-    url = address.url or "http://localhost"
-    transport = httpx.AsyncHTTPTransport(
-        uds=address.socket,
-        # The daemon has the queue. One here would make `interrupt` wait for the cells it is to end.
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=MAX_IDLE_CONNECTIONS),
-    )
-    return httpx.AsyncClient(
-        transport=transport,
-        base_url=f"{url.rstrip('/')}/api/v1",
-        headers={"Authorization": f"Bearer {address.key}"} if address.key else {},
-        timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
-    )

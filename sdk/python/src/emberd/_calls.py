@@ -20,7 +20,6 @@ from typing import (
     TypeVar,
     Union,
 )
-from urllib.parse import quote
 
 from . import _results as results
 from ._errors import InvalidRequestError, TransportError
@@ -73,6 +72,10 @@ class Call(Generic[T]):
     content: bytes | Iterable[bytes] | AsyncIterable[bytes] | None = None
     headers: dict[str, str] = field(default_factory=dict)
     has_tools: bool = False
+
+    def has_chunks(self) -> bool:
+        """Whether its content comes piece by piece."""
+        return self.content is not None and not isinstance(self.content, bytes)
 
 
 def run(code: str, options: RunOptions) -> Call[results.Result]:
@@ -213,6 +216,8 @@ def _many(name: str, items: Iterable[T]) -> list[T]:
 
 def _segment(name: str) -> str:
     """`name` as one step of a URL, so that nothing in it can lead to another route."""
+    from urllib.parse import quote
+
     if name in ("", ".", ".."):
         raise InvalidRequestError("invalid_request", f"{name!r} cannot name a session or a file")
     return quote(name, safe="", errors="surrogateescape")

@@ -11,10 +11,6 @@ from typing import NamedTuple
 from . import _program as program
 from ._errors import ForbiddenError, TransportError
 
-# The daemon bounds every run, and one may wait long in its queue, so only connecting is timed.
-CONNECT_SECONDS = 10
-MAX_IDLE_CONNECTIONS = 64
-
 
 class Address(NamedTuple):
     """A URL with its key, or else a socket."""

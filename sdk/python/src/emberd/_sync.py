@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Generator, Iterable, TypeVar
 
@@ -11,9 +10,10 @@ from . import _calls as calls
 from . import _progress as progress
 from ._endpoint import Endpoint
 from ._errors import ExpiredError, NotFoundError, from_response
-from ._http import BrokenAnswerError, Connection, Pool
+from ._http import BrokenAnswerError
 from ._results import BatchItem, Event, File, FileList, Result, SessionInfo
 from ._streams import Stream
+from ._sync_connection import Connection, Pool
 from ._sync_workspace import Workspace
 from ._tools import Tools, offer
 
@@ -103,18 +103,19 @@ class Client:
         return serve(self._exchange(call), self._exchange)
 
     def _exchange(self, call: calls.Call[T]) -> Generator[T, None, None]:
-        assert not isinstance(call.content, AsyncIterable)
         connection = self._connect()
         try:
-            connection.send(call.method, call.path, call.headers, call.content)
+            connection.send(call)
             if self._shows_progress and call.method == "POST" and "/tool_calls/" not in call.path:
                 progress.show(connection.has_answer, lambda: self._ask(calls.build_steps()))
-            status, pieces = connection.receive()
+            piece = connection.read()
             self._endpoint.warn()
-            if status >= 300:
-                raise from_response(status, b"".join(pieces))
-            for piece in pieces:
+            if connection.answer.status >= 300:
+                body = b"".join([piece, *iter(connection.read, b"")])
+                raise from_response(connection.answer.status, body)
+            while piece:
                 yield from call.read(piece)
+                piece = connection.read()
         except BrokenAnswerError as error:
             raise self._endpoint.broken(error) from error
         finally:
@@ -122,7 +123,8 @@ class Client:
         yield from call.read(b"")
 
     def _connect(self) -> Connection:
-        self._pool.check_open()
+        if self._pool.is_closed:
+            raise RuntimeError("Cannot send a request, as the client has been closed.")
         endpoint = self._endpoint
         starts = endpoint.starts
         if endpoint.may_start:
