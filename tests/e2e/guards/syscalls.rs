@@ -145,9 +145,10 @@ from socket import *
 print(attempt(socket, AF_INET, SOCK_RAW, IPPROTO_ICMP), attempt(socket, AF_PACKET, SOCK_RAW))
 print(attempt(socket, AF_VSOCK, SOCK_STREAM), attempt(socket, AF_ALG, SOCK_SEQPACKET))
 print(attempt(socket, AF_INET), attempt(socket, AF_INET, SOCK_DGRAM), attempt(socket, AF_UNIX))
+print(attempt(socket, AF_INET, SOCK_STREAM, IPPROTO_SCTP))
 ",
     ));
-    assert_eq!(ran.ok(), "EPERM EPERM\nEPERM EPERM\nok ok ok\n");
+    assert_eq!(ran.ok(), "EPERM EPERM\nEPERM EPERM\nok ok ok\nEPROTONOSUPPORT\n");
 }
 
 #[cfg(target_arch = "x86_64")]

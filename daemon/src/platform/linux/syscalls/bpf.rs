@@ -49,6 +49,8 @@ pub(super) struct Test {
     #[serde(default)]
     high_half: bool,
     mask: Option<u32>,
+    /// For a required test, in place of `EPERM`.
+    errno: Option<i32>,
     #[serde(flatten)]
     values: Values,
 }
@@ -123,7 +125,8 @@ fn decide(verdict: &Verdict) -> Vec<Instruction> {
         Verdict::Fail(errno) => vec![fail(*errno)],
         Verdict::Allow(Conditions { required, alarmed, ignored }) => {
             let allow = statement(BPF_RET, libc::SECCOMP_RET_ALLOW);
-            let checks = required.iter().flat_map(|test| check(test, fail(libc::EPERM)));
+            let refusal = |test: &Test| fail(test.errno.unwrap_or(libc::EPERM));
+            let checks = required.iter().flat_map(|test| check(test, refusal(test)));
             let checks = alarmed.iter().flat_map(|test| check(test, alarm)).chain(checks);
             checks.chain(ignored.iter().flat_map(|group| ignore(group))).chain([allow]).collect()
         }

@@ -226,9 +226,10 @@ mod tests {
         let cloexec = u64::from(libc::SOCK_CLOEXEC.cast_unsigned());
         assert_eq!(verdict(Sysno::socket, &[2, 1 | cloexec, 6]), ALLOWED);
         assert_eq!(verdict(Sysno::socket, &[10, 2, 0]), ALLOWED);
-        for arguments in [[17, 2, 0], [2, 3 | cloexec, 6], [2, 1, 132]] {
+        for arguments in [[17, 2, 0], [2, 3 | cloexec, 6]] {
             assert_eq!(verdict(Sysno::socket, &arguments), refused, "{arguments:?}");
         }
+        assert_eq!(verdict(Sysno::socket, &[2, 1, 132]), failing(libc::EPROTONOSUPPORT));
         assert_eq!(verdict(Sysno::clone, &[0x003d_0f00]), ALLOWED);
         assert_eq!(verdict(Sysno::clone, &[0x1000_0011]), ALARM);
         assert_eq!(verdict(Sysno::clone, &[0x8011]), refused);
