@@ -30,7 +30,8 @@ _METHODS = (
     ("application/javascript", "_repr_javascript_"),
 )
 _IMAGES = (("image/png", b"png"), ("image/jpeg", b"jpeg"), ("image/svg+xml", b"svg"))
-_PLAIN_TYPES = frozenset((bool, bytes, dict, float, int, list, set, str, tuple))
+_SCALARS = frozenset((bool, bytes, float, int, str))
+_PLAIN_TYPES = _SCALARS | {dict, list, set, tuple}
 PANDAS_IN_A_NOTEBOOK = {"display.max_columns": 20, "display.width": 80}
 # How long a display waits for the text before it to be read, at most.
 _PATIENCE = 1.0
@@ -41,14 +42,16 @@ _sleep, _now = time.sleep, time.monotonic
 shell: Any = None
 _control: Control | None = None
 _has_plain_copies = True
+_extracts_data = False
 _is_read = False
 
 
-def begin(control: Control, has_plain_copies: bool) -> None:
+def begin(control: Control, has_plain_copies: bool, extracts_data: bool) -> None:
     """Starts a cell. With `has_plain_copies`, a display is also printed, or sent as an image."""
-    global _control, _has_plain_copies, _is_read
+    global _control, _has_plain_copies, _extracts_data, _is_read
     _control, _has_plain_copies, _is_read = control, has_plain_copies, True
-    figures.begin(control, _show_drawing)
+    _extracts_data = extracts_data
+    figures.begin(control, _show_drawing, shows_saved_pictures=extracts_data)
 
 
 def end() -> None:
@@ -97,9 +100,13 @@ def show_result(thing: object) -> tuple[str, bool]:
 
 def bundle(thing: Any, plain: str | None = None) -> tuple[Bundle, Bundle]:
     """An object's data and metadata, by MIME type. Both are empty if it has displayed itself."""
-    if shell is not None:
-        formatted: tuple[Bundle, Bundle] = shell.format(thing, plain)
-        return formatted
+    data, metadata = _format(thing, plain) if shell is None else shell.format(thing, plain)
+    if _extracts_data and data and type(thing) not in _SCALARS:
+        data = {**lazy.load("extraction").extract(thing), **data}
+    return data, metadata
+
+
+def _format(thing: Any, plain: str | None) -> tuple[Bundle, Bundle]:
     data: Bundle = {}
     metadata: Bundle = {}
     if type(thing) not in _PLAIN_TYPES:

@@ -23,14 +23,22 @@ formats = ["png"]
 _modules: dict[str, Any] = sys.modules
 _control: Control | None = None
 _show_in_cell: Callable[[Any], None] | None = None
+_shows_saved_pictures = False
+_is_saving_patched = False
 _sent: set[int] = set()
 
 
-def begin(control: Control, show_in_cell: Callable[[Any], None] | None = None) -> None:
+def begin(
+    control: Control,
+    show_in_cell: Callable[[Any], None] | None = None,
+    shows_saved_pictures: bool = False,
+) -> None:
     """Starts a new result. A cell's figures are displays too, so it shows them itself."""
-    global _control, _show_in_cell
-    _control, _show_in_cell = control, show_in_cell
+    global _control, _show_in_cell, _shows_saved_pictures
+    _control, _show_in_cell, _shows_saved_pictures = control, show_in_cell, shows_saved_pictures
     _sent.clear()
+    if shows_saved_pictures and "PIL.Image" in _modules:
+        _patch_saving(_modules["PIL.Image"])
 
 
 def add_drawing(thing: Any, data: dict[str, Any], metadata: dict[str, Any]) -> None:
@@ -176,6 +184,25 @@ def _add_cjk_font(module: Any) -> None:
 
 def _patch_pil(module: Any) -> None:
     module.Image.show = _show_picture
+    if _shows_saved_pictures:
+        _patch_saving(module)
+
+
+def _patch_saving(module: Any) -> None:
+    """Only where a cell asks for it, since it puts a frame of emberd's into every save."""
+    global _is_saving_patched
+    if _is_saving_patched:
+        return
+    _is_saving_patched, save = True, module.Image.save
+
+    def save_and_show(picture: Any, fp: object, *args: Any, **options: Any) -> None:
+        save(picture, fp, *args, **options)
+        # matplotlib saves through PIL, and its figure is shown anyway.
+        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("matplotlib")
+        if _shows_saved_pictures and isinstance(fp, str) and not is_ours:
+            _show_picture(picture)
+
+    module.Image.save = _modules["functools"].update_wrapper(save_and_show, save)
 
 
 def install() -> None:

@@ -36,6 +36,15 @@ def decode(message: bytes | bytearray) -> list[bytes]:
     return fields
 
 
+def unpack_strings(packed: bytes) -> list[str]:
+    """Each is followed by a NUL."""
+    return os.fsdecode(packed).split("\0")[:-1]
+
+
+def unpack_env(packed: bytes) -> dict[str, str]:
+    return dict(entry.split("=", 1) for entry in unpack_strings(packed))
+
+
 def text(value: str, most: int) -> bytes:
     """The field for `value`, with its middle cut where it is over `most` characters."""
     if len(value) > most:

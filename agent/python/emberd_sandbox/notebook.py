@@ -20,12 +20,12 @@ from . import (
     stdio,
     warmup,
 )
-from .messages import CONTROL, Control, decode, encode, text
+from .messages import CONTROL, Control, decode, encode, text, unpack_env
 from .packages import Packages
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
     from types import CodeType, TracebackType
     from typing import Any, NoReturn
 
@@ -80,6 +80,13 @@ def rehearse() -> None:
         return
 
 
+def _set_variables(wanted: Mapping[str, str | None]) -> dict[str, str | None]:
+    """`None` stands for a variable that is not set. Returns the values that they had."""
+    earlier = {name: os.environ.pop(name, None) for name in wanted}
+    os.environ.update({name: value for name, value in wanted.items() if value is not None})
+    return earlier
+
+
 def _ignore_interrupt(_number: int, _frame: object) -> None:
     """Between cells, where it has come too late. Children would inherit SIG_IGN."""
 
@@ -93,6 +100,9 @@ class Notebook:
         self._sources: dict[str, Any] = __import__("linecache").cache
         self._count = 0
         self._source = ""
+        self._cwd = b""
+        # For the interpreters of other contexts, whatever this one's cells do to it.
+        self._env: dict[bytes, bytes] = dict(vars(os.environ)["_data"])
         self._is_value_plain = False
         self._on_interrupt = _signal.signal(_signal.SIGINT, _ignore_interrupt)
         for name in ("__file__", "__cached__"):
@@ -114,21 +124,11 @@ class Notebook:
                 self._serve_cell(*order[1:])
             order = self._control.receive()
 
-    def _serve_cell(
-        self, source: bytes, wants_copy: bytes, outputs_only: bytes, stdin: bytes
-    ) -> None:
-        display.begin(self._control, has_plain_copies=not outputs_only)
-        if stdin:
-            stdio.read_bytes(stdin)
-        has_tools, self._control.has_tools = self._control.has_tools, False
-        if has_tools:
-            lazy.load("tools").begin(self._namespace)
-        answer = self._answer(source.decode())
-        if has_tools:
-            lazy.load("tools").end()
-        if stdin:
-            stdio.read_bytes(b"")
-        display.end()
+    def _serve_cell(self, source: bytes, wants_copy: bytes, context: bytes, *rest: bytes) -> None:
+        if context:
+            answer = lazy.load("contexts").run(self._control, context, [source, *rest], self._env)
+        else:
+            answer = self.run_cell(source, *rest)
         if wants_copy:
             checkpoint.warn(self._control, self._descriptors())
         # A child that the cell forked ends here, and so does a runner that cannot be heard.
@@ -138,6 +138,36 @@ class Notebook:
             checkpoint.take(self._control, self._descriptors())
             # After a fork each page is copied as it is written, which is slow.
             rehearse()
+
+    def run_cell(
+        self,
+        source: bytes,
+        cwd: bytes,
+        env: bytes,
+        outputs_only: bytes,
+        extracts_data: bytes,
+        stdin: bytes,
+    ) -> list[bytes]:
+        """Returns the cell's exit code and, if it has one, its value."""
+        display.begin(self._control, not outputs_only, bool(extracts_data))
+        if outputs_only:
+            self._control.send(b"number", b"%d" % (self._count + 1))
+        if stdin:
+            stdio.read_bytes(stdin)
+        self._cwd = cwd
+        earlier = _set_variables(unpack_env(env)) if env else None
+        has_tools, self._control.has_tools = self._control.has_tools, False
+        if has_tools:
+            lazy.load("tools").begin(self._namespace)
+        answer = self._answer(source.decode())
+        if has_tools:
+            lazy.load("tools").end()
+        if stdin:
+            stdio.read_bytes(b"")
+        if earlier:
+            _set_variables(earlier)
+        display.end()
+        return answer
 
     def _descriptors(self) -> set[int]:
         """Those that are emberd's own."""
@@ -201,6 +231,8 @@ class Notebook:
 
     def _evaluate(self, source: str) -> str | None:
         self._adopt_packages()
+        if self._cwd and not self._count:
+            os.chdir(self._cwd)
         self._count += 1
         name = f"<cell {self._count}>"
         self._source = source = cells.add_percent(cells.normalize(source), self._namespace)

@@ -11,7 +11,7 @@ import time
 from . import ending, figures, lazy, native, stdio, warmup
 from .confine import WORKDIR
 from .interpreter import Interpreter
-from .messages import CONTROL, TOOLS, Control, decode, encode
+from .messages import CONTROL, TOOLS, Control, decode, encode, unpack_env, unpack_strings
 from .notebook import Notebook
 from .packages import ENVIRONMENT
 
@@ -39,7 +39,7 @@ def rehearse(interpreter: Interpreter) -> None:
     """Goes through a run's motions, so that a fork takes its page faults before the request."""
     warmup.warm_spare()
     code = decode(encode(b"run", warmup.LANGUAGE, b"", b"", b""))[1]
-    interpreter.can_honour(code, {}, _strings(b""))
+    interpreter.can_honour(code, {}, unpack_strings(b""))
     _is_plain_text(code)
     _make_main(_USUAL_NAME)
     _compile(code, _USUAL_NAME)()
@@ -55,15 +55,15 @@ def await_job(interpreter: Interpreter) -> Launch:
     session_env = b""
     if order[0] == b"env":
         _, session_env, *order = order
-        os.environ.update(dict(entry.split("=", 1) for entry in _strings(session_env)))
+        os.environ.update(unpack_env(session_env))
     if order[0] == b"cell":
         is_too_late = interpreter.may_configure_preloads(session_env + order[1], [])
         if is_too_late or interpreter.packages.need_new_interpreter():
             _hand_over_cell(order)
         Notebook(control, interpreter.packages).serve(order)
     _, code, packed_argv, packed_env, packed_paths, language, stack_size = order
-    argv = _strings(packed_argv)
-    env = dict(entry.split("=", 1) for entry in _strings(packed_env))
+    argv = unpack_strings(packed_argv)
+    env = unpack_env(packed_env)
     if stdin is not None:
         stdio.read_from(stdin)
     if language == b"bash":
@@ -71,7 +71,7 @@ def await_job(interpreter: Interpreter) -> Launch:
     if language == b"pytest":
         _become("-m", "pytest", *argv, env=env)
     has_its_stack = not stack_size or native.enlarge_stack(int(stack_size))
-    if not (has_its_stack and interpreter.can_honour(code, env, _strings(packed_paths))):
+    if not (has_its_stack and interpreter.can_honour(code, env, unpack_strings(packed_paths))):
         os.set_inheritable(CONTROL, True)
         _become(_BOOT, "fresh", *argv, env=env)
     if env:
@@ -97,6 +97,9 @@ def resume(interpreter: Interpreter) -> Launch:
         with open(int(sys.argv[2]), "rb") as cell:
             order = decode(cell.read())
         Notebook(control, interpreter.packages).serve(order)
+    if sys.argv[1] == "context":
+        _make_main(_USUAL_NAME)
+        lazy.load("contexts").serve(Notebook(control, interpreter.packages).run_cell)
     argv = sys.argv[2:]
     _make_main(argv[0])
     with open(argv[0], "rb") as script:
@@ -193,7 +196,3 @@ def _become_bash(argv: list[str], env: dict[str, str]) -> NoReturn:
     except OSError as error:
         print(f"emberd: cannot start /bin/bash: {error.strerror}", file=sys.stderr)
         os._exit(127)
-
-
-def _strings(packed: bytes) -> list[str]:
-    return os.fsdecode(packed).split("\0")[:-1]

@@ -1,8 +1,9 @@
-//! The builder: a process that does nothing but fork inits, and mount environments for them.
+//! The builder: a process that does nothing but fork inits, and add mounts to their sandboxes.
 //!
 //! It is forked before any request arrives, so no init holds an earlier user's bytes, and the agent
 //! itself needs no capabilities.
 
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, anyhow};
@@ -13,7 +14,7 @@ use rustix::thread::{CapabilitySet, UnshareFlags};
 use super::init::{self, Init, InitConfig};
 use super::socket::{self, Answer};
 use super::store::Store;
-use super::{privileges, sys};
+use super::{home, mounts, privileges, sys};
 
 /// The last descriptor of each is the socket for its answer.
 #[derive(Encode, Decode)]
@@ -22,6 +23,8 @@ enum Request {
     BuildSandbox,
     /// The first descriptor is the sandbox's mount namespace.
     MountEnvironment { name: String },
+    /// With the same descriptor.
+    MountHome,
 }
 
 /// The agent's handle on the builder.
@@ -42,8 +45,15 @@ impl Builder {
     }
 
     pub(super) async fn mount_environment(&self, init: &Init, name: &str) -> Result<()> {
-        let request = Request::MountEnvironment { name: name.into() };
-        let asked = socket::ask(&self.0, &request, &[init.mount_namespace()]);
+        self.mount_in(init, &Request::MountEnvironment { name: name.into() }).await
+    }
+
+    pub(super) async fn mount_home(&self, init: &Init) -> Result<()> {
+        self.mount_in(init, &Request::MountHome).await
+    }
+
+    async fn mount_in(&self, init: &Init, request: &Request) -> Result<()> {
+        let asked = socket::ask(&self.0, request, &[init.mount_namespace()]);
         let (answer, _) = asked.context("the builder has died")?.receive::<Answer<()>>().await?;
         answer.map_err(anyhow::Error::msg)
     }
@@ -58,19 +68,25 @@ fn serve(agent: BorrowedFd, setup: &Setup) -> Result<()> {
     sys::reap_children_automatically();
     let config = InitConfig::new(setup);
     let store = Store::hide()?;
+    let own_namespace = File::open("/proc/self/ns/mnt")?;
     loop {
         let (request, mut descriptors) = socket::receive(agent)?;
         let reply = descriptors.pop().context("no socket was sent")?;
+        let after_mounting = |mounted: Result<()>| {
+            // Or the next init would start from a copy of this sandbox's mounts.
+            mounts::enter(own_namespace.as_fd())?;
+            anyhow::Ok(mounted.and_then(|()| Ok(socket::send(&reply, &Answer::Ok(()), &[])?)))
+        };
         let done = match (request, &descriptors[..], &store) {
             (Request::BuildSandbox, [], _) => {
                 sys::spawn(init::NAMESPACES, reply.as_fd(), |agent| init::main(agent, &config))
                     .context("cannot make a sandbox's namespaces")
             }
             (Request::MountEnvironment { name }, [namespace], Some(store)) => {
-                let mounted = store.mount_in(namespace.as_fd(), &name);
-                // Or the next init would start from a copy of this sandbox's mounts.
-                store.leave_sandbox()?;
-                mounted.and_then(|()| Ok(socket::send(&reply, &Answer::Ok(()), &[])?))
+                after_mounting(store.mount_in(namespace.as_fd(), &name))?
+            }
+            (Request::MountHome, [namespace], _) => {
+                after_mounting(mounts::enter(namespace.as_fd()).and_then(|()| home::mount()))?
             }
             _ => Err(anyhow!("this container cannot do that")),
         };

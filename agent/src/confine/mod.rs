@@ -42,6 +42,7 @@
 
 mod builder;
 pub(crate) mod executor;
+mod home;
 pub(crate) mod init;
 pub(crate) mod init_commands;
 mod landlock;
@@ -148,6 +149,12 @@ impl Confiner {
         let nested = self.builder.as_ref().zip(init);
         let (builder, init) = nested.context("a container that is the sandbox cannot mount")?;
         builder.mount_environment(init, name).await
+    }
+
+    /// See [`home`]. A container that is the sandbox cannot mount, and keeps the link.
+    pub(crate) async fn mount_home(&self, init: Option<&Init>) -> Result<()> {
+        let Some((builder, init)) = self.builder.as_ref().zip(init) else { return Ok(()) };
+        builder.mount_home(init).await
     }
 
     /// Steps 7 to 10. `join_cgroup` gets the runner's id, and returns once it has been moved.

@@ -2,13 +2,14 @@
 
 use std::ffi::CString;
 use std::fs;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::fs::{CWD, FileType, fstat};
 use rustix::io::Errno;
 use rustix::mount::{self, MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::sys;
 
@@ -17,6 +18,11 @@ const NONE: MountAttrFlags = MountAttrFlags::empty();
 
 /// Neither set-user-id programs nor devices.
 pub(super) const NOSUID_NODEV: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
+pub(super) fn enter(namespace: BorrowedFd) -> Result<()> {
+    move_into_link_name_space(namespace, Some(LinkNameSpaceType::Mount))
+        .context("cannot enter a mount namespace")
+}
 
 /// Mounts a new file system of `kind`.
 pub(super) fn mount_new(kind: &str, target: &str, flags: MountFlags, options: &str) -> Result<()> {

@@ -2,19 +2,17 @@
 
 use std::fs::File;
 use std::io::ErrorKind;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result, ensure};
 use emberd_proto::link::paths;
 use rustix::fs::{CWD, stat};
 use rustix::mount::{self, MoveMountFlags, OpenTreeFlags, UnmountFlags};
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::mounts;
 
 pub(super) struct Store {
     folder: File,
-    own_namespace: File,
     /// The inode of the environment that the container was made with.
     base: u64,
 }
@@ -28,7 +26,7 @@ impl Store {
         };
         mounts::mask(paths::STORE)?;
         let base = stat(paths::ENVIRONMENT)?.st_ino;
-        Ok(Some(Self { folder, own_namespace: File::open("/proc/self/ns/mnt")?, base }))
+        Ok(Some(Self { folder, base }))
     }
 
     /// Enters a sandbox's mount `namespace`, and mounts an environment there. The copy is
@@ -37,7 +35,7 @@ impl Store {
         ensure!(name.bytes().all(|it| it.is_ascii_hexdigit()), "that is no environment's name");
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         let tree = mount::open_tree(&self.folder, name, flags).context("no such environment")?;
-        enter(namespace).context("cannot enter the sandbox")?;
+        mounts::enter(namespace)?;
         // Unmount the previous environment first. The daemon may delete its folder, and the kernel
         // would then detach every mount that is stacked on it.
         if stat(paths::ENVIRONMENT)?.st_ino != self.base {
@@ -47,12 +45,4 @@ impl Store {
         mount::move_mount(tree, "", CWD, paths::ENVIRONMENT, flags)
             .context("cannot mount the environment")
     }
-
-    pub(super) fn leave_sandbox(&self) -> Result<()> {
-        Ok(enter(self.own_namespace.as_fd())?)
-    }
-}
-
-fn enter(namespace: BorrowedFd) -> rustix::io::Result<()> {
-    move_into_link_name_space(namespace, Some(LinkNameSpaceType::Mount))
 }

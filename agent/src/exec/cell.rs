@@ -22,9 +22,10 @@ use super::{rollback, watchdog};
 pub(crate) async fn run(
     factory: &Factory,
     sandbox: &Arc<Sandbox>,
-    CellJob { code, limits, checkpoint, env, stdin, outputs_only, may_install }: CellJob,
+    job: CellJob,
     replies: &Replies,
 ) -> Result<Report> {
+    let CellJob { limits, checkpoint, may_install, .. } = job;
     sandbox.forget_cancel();
     // Taken now, so that a cell that does not run leaves it to no later one.
     let tools = super::sync::lock(&sandbox.tool_socket).take();
@@ -53,10 +54,20 @@ pub(crate) async fn run(
     } else {
         runner.meter.start_again()?;
         let flag = |is_set| if is_set { b"yes".as_slice() } else { b"" };
-        let env: String = env.iter().flat_map(|(name, value)| [name, "=", value, "\0"]).collect();
+        let [env, cell_env] = [&job.env, &job.cell_env].map(|env| pack(env));
         let set_env: &[&[u8]] =
             if is_blank && !env.is_empty() { &[b"env", env.as_bytes()] } else { &[] };
-        let cell = [b"cell", code.as_bytes(), flag(checkpoint), flag(outputs_only), &stdin];
+        let cell = [
+            b"cell",
+            job.code.as_bytes(),
+            flag(checkpoint),
+            job.context.name.as_bytes(),
+            job.context.cwd.as_bytes(),
+            cell_env.as_bytes(),
+            flag(job.outputs_only),
+            flag(job.extract_data),
+            &job.stdin,
+        ];
         let fields = &[set_env, &cell].concat();
         let request = RunnerRequest {
             kind: Kind::Cell,
@@ -88,6 +99,10 @@ pub(crate) async fn run(
     drop(runner);
     report.outcome.limits_hit.extend(sandbox.workdir.send(changed, None, replies).await?);
     Ok(report)
+}
+
+fn pack(env: &[(String, String)]) -> String {
+    env.iter().flat_map(|(name, value)| [name, "=", value, "\0"]).collect()
 }
 
 /// Goes back to before the last cell, and lists the files that it changed, which stay as they are.

@@ -84,6 +84,7 @@ pub(crate) async fn start(
         state: watch::Sender::default(),
         stdin: Some(stdin).into(),
         terminal: terminal.into(),
+        pip: None.into(),
         stopped: Notify::new(),
     });
     let reader = command.reader(false);

@@ -36,5 +36,6 @@ mod sync;
 mod tools;
 mod transfer;
 mod watchdog;
+mod watches;
 mod worker;
 mod workspace;

@@ -8,7 +8,7 @@ use std::sync::{self, Arc};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use emberd_proto::api::{Exit, Failure};
+use emberd_proto::api::{Exit, Failure, Measurement};
 use emberd_proto::link::{ContainerLimits, SandboxId, paths};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Errno;
@@ -25,6 +25,7 @@ use super::output::resize_pipe;
 use super::proxy::Relay;
 use super::runner::{Runner, RunnerProcess};
 use super::sync::lock;
+use super::watches::Watches;
 use crate::confine::init::Init;
 use crate::confine::init_commands::Kill;
 use crate::confine::process_tree::{ProcessTree, Selection};
@@ -48,10 +49,11 @@ pub(crate) struct Sandbox {
     pub(crate) known_files: Mutex<KnownFiles>,
     pub(crate) checkpoints: Checkpoints,
     pub(crate) commands: Commands,
+    pub(crate) watches: Watches,
     pub(crate) cancel: Notify,
     /// What the daemon has added to the running code's time limit.
     pub(crate) extension: sync::Mutex<Duration>,
-    pub(crate) installs: Installs,
+    pub(crate) installs: Arc<Installs>,
     /// The runner's end of the socket for tools, until it has been sent with the code.
     pub(crate) tool_socket: sync::Mutex<Option<std::os::fd::OwnedFd>>,
     is_stopped: AtomicBool,
@@ -88,11 +90,12 @@ impl Sandbox {
             workdir: Workdir::open(root, paths::WORKDIR)?,
             known_files: Mutex::default(),
             commands: Commands::default(),
+            watches: Watches::default(),
             cancel: Notify::new(),
             wake_watchdog: Arc::default(),
             is_idle: false.into(),
             extension: sync::Mutex::default(),
-            installs: Installs::default(),
+            installs: Arc::default(),
             tool_socket: None.into(),
             is_stopped: false.into(),
             is_paused: false.into(),
@@ -333,6 +336,16 @@ impl Sandbox {
     pub(crate) fn tree_cpu(&self, root: RawPid, have_ended: bool) -> Duration {
         let all = if have_ended { vec![root] } else { self.select(&Selection::trees(vec![root])) };
         all.into_iter().map(|pid| self.proc.cpu_with_children(pid)).sum()
+    }
+
+    pub(crate) fn measure(&self) -> Result<Measurement> {
+        let (all, disk_bytes) = (self.select(&Selection::default()), self.workdir.used_bytes()?);
+        let memory_bytes = match &self.cgroup {
+            Some(cgroup) => cgroup.memory(disk_bytes)?,
+            None => all.iter().map(|&pid| self.proc.resident_bytes(pid)).sum::<u64>() + disk_bytes,
+        };
+        let cpu = all.iter().map(|&pid| self.proc.cpu_with_children(pid)).sum();
+        Ok(Measurement { memory_bytes, disk_bytes, cpu })
     }
 
     /// How many of its processes the kernel has killed for lack of memory.

@@ -103,6 +103,10 @@ impl Server {
                 factory.confiner.mount_environment(self.sandbox(id)?.init.as_ref(), &name).await?;
                 return Ok(Some(FromAgent::Attached));
             }
+            ToAgent::MountHome(id) => {
+                factory.confiner.mount_home(self.sandbox(id)?.init.as_ref()).await?;
+                return Ok(Some(FromAgent::Attached));
+            }
             ToAgent::OpenTools(id) => {
                 super::tools::relay(self.sandbox(id)?, replies, requests).await?;
                 return Ok(None);

@@ -285,6 +285,9 @@ impl Supervisor<'_> {
                 let display = display::parse(fields)?;
                 self.display(display_cost(&display), Event::Display(display))?;
             }
+            [b"number", count] => {
+                self.display(LEAST_DISPLAY_COST, Event::CellNumber(number(count)?))?;
+            }
             [b"clear", wait] => {
                 self.display(LEAST_DISPLAY_COST, Event::ClearOutput { wait: !wait.is_empty() })?;
             }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use emberd_proto::api::{Event, Failure, FailureKind, Outcome, Status};
+use emberd_proto::api::{Change, Event, Failure, FailureKind, Outcome, Status};
 use emberd_proto::codec::CHUNK;
-use emberd_proto::link::{FromAgent, Report, WorkspaceOperation};
+use emberd_proto::link::{FromAgent, Report, WatchOperation, WorkspaceOperation};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream, UnixStream};
 use tokio::time::{sleep, timeout};
@@ -19,6 +19,7 @@ use super::factory::Factory;
 use super::input::Input;
 use super::launch::Launch;
 use super::sandbox::Sandbox;
+use super::sync::lock;
 use super::{fs, launch, watchdog};
 use crate::confine::init_commands::{self, Kill};
 
@@ -37,8 +38,7 @@ pub(crate) async fn perform(
     let mut report = Report::ok();
     match operation {
         WorkspaceOperation::Run { command, may_install } => {
-            let (pip, installer) = may_install.then(UnixStream::pair).transpose()?.unzip();
-            let installer = installer.map(UnixStream::into_std).transpose()?.map(OwnedFd::from);
+            let (pip, installer) = installer_socket(may_install)?;
             let launch = Launch { command, is_background: false, memory_bytes, installer };
             report = tokio::select! {
                 biased;
@@ -48,8 +48,10 @@ pub(crate) async fn perform(
         }
         WorkspaceOperation::Start { command, stdin } => {
             watchdog::prepare_for_worker(&sandbox, memory_bytes)?;
-            let launch = Launch { command, is_background: true, memory_bytes, installer: None };
+            let (pip, installer) = installer_socket(command.install_when_followed)?;
+            let launch = Launch { command, is_background: true, memory_bytes, installer };
             let (command, reader) = launch::start(factory, &sandbox, launch).await?;
+            *lock(&command.pip) = pip;
             report.commands.push(command.info.clone());
             sandbox.commands.spawn(async move {
                 sleep(FIRST_READER_TIME).await;
@@ -63,10 +65,16 @@ pub(crate) async fn perform(
         }
         WorkspaceOperation::List => report.commands = sandbox.commands.list(),
         WorkspaceOperation::Follow { command, only_new } => {
-            let reader = sandbox.commands.find(&command)?.reader(only_new);
+            let command = sandbox.commands.find(&command)?;
+            let (reader, pip) = (command.reader(only_new), lock(&command.pip).take());
+            let installs = sandbox.installs.clone();
             drop(sandbox);
             replies.send(FromAgent::Event(Event::Attached)).await?;
-            report = follow(reader, replies).await.into();
+            report = tokio::select! {
+                biased;
+                outcome = follow(reader, replies) => outcome.into(),
+                never = installs.serve(pip, replies) => never,
+            };
         }
         WorkspaceOperation::Stdin { command, close } => {
             let command = sandbox.commands.find(&command)?;
@@ -104,6 +112,11 @@ pub(crate) async fn perform(
             report =
                 fs::perform(factory, &sandbox, operation, memory_bytes, replies, input).await?;
         }
+        WorkspaceOperation::Watch(operation) => {
+            watchdog::prepare_for_worker(&sandbox, memory_bytes)?;
+            report.changes = watch(factory, &sandbox, operation).await?;
+        }
+        WorkspaceOperation::Measure => report.measurement = Some(sandbox.measure()?),
         WorkspaceOperation::CheckForWork => {
             report.is_at_work = sandbox.is_at_work();
             if report.is_at_work {
@@ -112,6 +125,37 @@ pub(crate) async fn perform(
         }
     }
     Ok(report)
+}
+
+/// The agent's end of the socket for a command's `pip`, and the command's.
+fn installer_socket(is_wanted: bool) -> Result<(Option<UnixStream>, Option<OwnedFd>)> {
+    let (ours, theirs) = is_wanted.then(UnixStream::pair).transpose()?.unzip();
+    Ok((ours, theirs.map(UnixStream::into_std).transpose()?.map(OwnedFd::from)))
+}
+
+async fn watch(
+    factory: &Factory,
+    sandbox: &Sandbox,
+    operation: WatchOperation,
+) -> Result<Vec<Change>> {
+    match operation {
+        WatchOperation::Start { watch, path, recursive } => {
+            let worker = {
+                let _starting = sandbox.commands.starting.lock().await;
+                factory.fork_worker(sandbox, &[]).await?
+            };
+            sandbox.watches.start(watch, worker, path, recursive).await?;
+        }
+        WatchOperation::Take { watch, wait } => {
+            return Ok(sandbox.watches.take(watch, wait).await?);
+        }
+        WatchOperation::Stop { watch } => {
+            if let Some(pid) = sandbox.watches.stop(watch)? {
+                sandbox.send_signals(Kill::Process { pid, signal: libc::SIGKILL });
+            }
+        }
+    }
+    Ok(Vec::new())
 }
 
 /// Runs a command in the foreground, and lists the files that have changed.

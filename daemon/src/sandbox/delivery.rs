@@ -198,7 +198,7 @@ impl<'a> Delivery<'a> {
                 spend(&mut self.display_bytes_left, link::display_cost(&display))?;
                 Ok(Event::Display(display::sanitise(display)))
             }
-            (event @ Event::ClearOutput { .. }, _) => {
+            (event @ (Event::ClearOutput { .. } | Event::CellNumber(_)), _) => {
                 spend(&mut self.display_bytes_left, link::LEAST_DISPLAY_COST).map(|()| event)
             }
             (Event::Attached, _) if std::mem::take(&mut self.expects_attached) => {

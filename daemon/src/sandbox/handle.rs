@@ -82,6 +82,11 @@ impl Sandbox {
         attached.map_err(|why| Failure::internal(format!("cannot attach packages: {why}")))
     }
 
+    pub async fn mount_home(&self) -> Result<(), Failure> {
+        let mounted = self.container.order(ToAgent::MountHome(self.id), FromAgent::Attached).await;
+        mounted.map_err(|why| Failure::internal(format!("cannot mount the home folder: {why}")))
+    }
+
     pub async fn set_limits(&self, limits: SandboxLimits) -> Result<(), Failure> {
         let work = self.in_progress();
         match &self.container.sandbox_cgroups {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use emberd_proto::api::{Done, Failure, Reply, Request, SessionList};
-use emberd_proto::link::{FileOperation, FsAction, FsOperation};
+use emberd_proto::link::{FileOperation, FsAction, FsOperation, WatchOperation};
 
 use super::{Api, Caller, RequestRecord, Service};
 use crate::types::Streams;
@@ -65,6 +65,8 @@ impl Service {
             }
             Request::GetSession(it) => find(&it.id)?.info().into(),
             Request::RemoveSession(it) => find(&it.id)?.remove(it.force).await?.into(),
+            Request::UpdateSession(it) => find(&it.id)?.update(it, &streams.cancel).await?.into(),
+            Request::MeasureSession(it) => self.measure(&find(&it.id)?, streams).await?.into(),
             Request::Cell(cell) => self.execute(caller, cell, streams, record).await?.into(),
             Request::AnswerTool(it) => self.answer_tool(caller, it, streams).await?.into(),
             Request::Suspendable(it) => self.begin_suspendable(caller, it, streams).await?.into(),
@@ -134,6 +136,19 @@ impl Service {
             Request::ReadArchive(it) => fs(it.id, it.path, FsAction::ReadArchive, streams).await?,
             Request::WriteArchive(it) => {
                 fs(it.id, it.path, FsAction::WriteArchive, streams).await?
+            }
+            Request::SetAttributes(it) => {
+                fs(it.id, it.path, FsAction::SetAttributes(it.attributes), streams).await?
+            }
+            Request::StartWatch(it) => self.start_watch(&find(&it.id)?, it, streams).await?.into(),
+            Request::TakeChanges(it) => {
+                let take = WatchOperation::Take { watch: it.watch_id, wait: it.wait };
+                self.use_watch(&find(&it.id)?, take, streams).await?.into()
+            }
+            Request::StopWatch(it) => {
+                let stop = WatchOperation::Stop { watch: it.watch_id };
+                self.use_watch(&find(&it.id)?, stop, streams).await?;
+                Done {}.into()
             }
             // The last three are about a connection, so only the front that has one answers them.
             Request::Unknown

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use emberd_proto::api::{Failure, FailureKind};
+use hmac::{Hmac, KeyInit, Mac};
 use parking_lot::{Mutex, RwLock};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
@@ -66,6 +67,16 @@ impl Caller {
 
     pub fn owner(&self) -> &Owner {
         &self.owner
+    }
+
+    /// Stands for this caller's key, but only for one session. Every replica makes the same, and it
+    /// ends with the key.
+    pub fn session_token(&self, session: &str) -> String {
+        let key = self.key_settings().map_or("", |settings| settings.key.expose());
+        let mac = Hmac::<Sha256>::new_from_slice(key.as_bytes()).expect("it takes any length");
+        hex::encode(
+            mac.chain_update("session token:").chain_update(session).finalize().into_bytes(),
+        )
     }
 
     pub(super) fn max_sessions(&self) -> Option<usize> {
@@ -192,6 +203,12 @@ impl Keys {
         let known = self.0.read();
         let callers = known.iter().map(|(_, caller)| caller.clone());
         callers.chain([Caller::local()]).find(|caller| caller.owner == *owner)
+    }
+
+    /// The caller of each key or, where there are no keys, the one that needs none.
+    pub(super) fn callers(&self) -> Vec<Caller> {
+        let known: Vec<_> = self.0.read().iter().map(|(_, caller)| caller.clone()).collect();
+        if known.is_empty() { vec![Caller::local()] } else { known }
     }
 
     /// Digests are all of one length, and each is compared in full, so timing reveals nothing.

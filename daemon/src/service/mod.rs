@@ -101,6 +101,11 @@ impl Service {
         self.keys.holder_of(key)
     }
 
+    /// Everyone who can come from the network.
+    pub fn callers(&self) -> Vec<Caller> {
+        self.keys.callers()
+    }
+
     /// What a caller from the network may do now: its key may have changed since it connected.
     pub fn renew(&self, caller: &Caller) -> Result<Caller, Failure> {
         self.keys.renew(caller)

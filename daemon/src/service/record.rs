@@ -129,6 +129,15 @@ impl RequestRecord {
             Request::RemovePath(it) => ("remove", named(&it.path)),
             Request::ReadArchive(it) => ("read_archive", named(&it.path)),
             Request::WriteArchive(it) => ("write_archive", named(&it.path)),
+            Request::SetAttributes(it) => ("set_attributes", named(&it.path)),
+            Request::StartWatch(it) => ("start_watch", named(&it.path)),
+            Request::TakeChanges(_) => ("take_changes", None),
+            Request::StopWatch(_) => ("stop_watch", None),
+            Request::UpdateSession(it) => {
+                let verb = |is_suspended| if is_suspended { "suspend" } else { "resume" };
+                ("update_session", it.suspended.map(|it| verb(it).into()))
+            }
+            Request::MeasureSession(_) => ("measure_session", None),
             Request::AnswerTool(it) => ("answer_tool", Some(excerpt(&it.call_id))),
             Request::Suspendable(_) => ("suspendable", None),
             Request::DescribeProfile(_) => ("describe_profile", None),

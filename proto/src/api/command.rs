@@ -18,6 +18,8 @@ records! {
         timeout: Option<Duration>,
         /// With a terminal, all output is `Stdout`.
         terminal: Option<TerminalSize>,
+        /// Lets `pip install` work in the background. It waits until the command is followed.
+        install_when_followed: bool,
     }
 
     /// Runs a command to its end, as a cell is run. The request's input is its stdin.

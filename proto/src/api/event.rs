@@ -18,6 +18,8 @@ choice! {
         10 => Display(display: Display),
         /// Asks that the cell's earlier output be wiped: now, or with `wait` as the next comes.
         11 => ClearOutput { wait: bool },
+        /// The cell's number in its interpreter, from 1. Only a cell that has `outputs_only` gets it.
+        12 => CellNumber(number: u64),
         /// The request has reached its command or port, and misses nothing that comes from now on.
         20 => Attached,
         /// The code waits until this has had an [`AnswerTool`](super::AnswerTool).

@@ -32,6 +32,30 @@ records! {
     /// Unpacks the request's input, a tar archive, into a folder, which is made if need be.
     request WriteArchive { id: String, path: Vec<u8> }
 
+    /// Gives a file these extended attributes, whose names start with `user.`.
+    request SetAttributes { id: String, path: Vec<u8>, attributes: Vec<(String, Vec<u8>)> }
+
+    /// Begins to note the changes in a folder.
+    request StartWatch { id: String, path: Vec<u8>, recursive: bool }
+
+    /// Takes the changes since the last call. With `wait`, it waits a while for the first.
+    request TakeChanges { id: String, watch_id: u64, wait: bool }
+
+    request StopWatch { id: String, watch_id: u64 }
+
+    record Watch { watch_id: u64 }
+
+    /// Oldest first.
+    record Changes { changes: Vec<Change> }
+
+    record Change {
+        /// Relative to the watched folder.
+        name: Vec<u8>,
+        kind: ChangeKind,
+        /// What was there just after the change, if anything.
+        entry: Option<Entry>,
+    }
+
     record Entry {
         /// Absolute.
         path: Vec<u8>,
@@ -42,6 +66,12 @@ records! {
         modified: SystemTime,
         /// What the path holds, where it is a link.
         target: Option<Vec<u8>>,
+        /// For a link that is not broken: the absolute path that it leads to, and what is there.
+        resolved: Option<(Vec<u8>, EntryKind)>,
+        /// Whether the sandbox's user owns it.
+        is_own: bool,
+        /// The extended attributes whose names start with `user.`.
+        attributes: Vec<(String, Vec<u8>)>,
     }
 
     /// Each folder is followed by what is in it, in the order of the names.
@@ -55,4 +85,15 @@ pub enum EntryKind {
     Link,
     /// A device, a socket or a FIFO.
     Other,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub enum ChangeKind {
+    /// It was made, or moved here.
+    Created,
+    Written,
+    Removed,
+    MovedAway,
+    /// Its mode, times or attributes.
+    Metadata,
 }

@@ -76,7 +76,9 @@ requests! {
     14 => ReadFile(ReadFile) -> Done,
     15 => ListFiles(ListFiles) -> Listed,
     16 => DeleteFile(DeleteFile) -> Done,
+    17 => UpdateSession(UpdateSession) -> SessionInfo,
     18 => Complete(Complete) -> Completions,
+    19 => MeasureSession(MeasureSession) -> Measurement,
     20 => RunCommand(RunCommand) -> Outcome,
     21 => StartCommand(StartCommand) -> CommandInfo,
     22 => ListCommands(ListCommands) -> CommandList,
@@ -93,6 +95,10 @@ requests! {
     33 => RemovePath(RemovePath) -> Done,
     34 => ReadArchive(ReadArchive) -> Done,
     35 => WriteArchive(WriteArchive) -> Done,
+    36 => SetAttributes(SetAttributes) -> Done,
+    37 => StartWatch(StartWatch) -> Watch,
+    38 => TakeChanges(TakeChanges) -> Changes,
+    39 => StopWatch(StopWatch) -> Done,
     40 => AnswerTool(AnswerTool) -> Suspension,
     41 => Suspendable(Suspendable) -> Suspension,
 }
@@ -111,10 +117,13 @@ replies! {
     10 => Written,
     11 => Listed,
     18 => Completions,
+    19 => Measurement,
     20 => CommandInfo,
     21 => CommandList,
     22 => Entry,
     23 => Entries,
+    24 => Watch,
+    25 => Changes,
     40 => Suspension,
 }
 
@@ -158,6 +167,12 @@ impl Request {
             | Self::RemovePath(RemovePath { id, .. })
             | Self::ReadArchive(ReadArchive { id, .. })
             | Self::WriteArchive(WriteArchive { id, .. })
+            | Self::UpdateSession(UpdateSession { id, .. })
+            | Self::MeasureSession(MeasureSession { id })
+            | Self::SetAttributes(SetAttributes { id, .. })
+            | Self::StartWatch(StartWatch { id, .. })
+            | Self::TakeChanges(TakeChanges { id, .. })
+            | Self::StopWatch(StopWatch { id, .. })
             | Self::DeleteFile(DeleteFile { id, .. }) => Some(id),
             Self::Suspendable(it) => it.cell.as_ref()?.session.as_deref(),
             Self::Run(_)

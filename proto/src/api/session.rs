@@ -20,6 +20,41 @@ records! {
         checkpoint: bool,
         /// Variables for its cells and commands.
         env: Vec<(String, String)>,
+        /// Names and values that the daemon only keeps, for whoever lists sessions.
+        labels: Vec<(String, String)>,
+        /// How long it lasts, however busy it is. [`UpdateSession`] sets another time.
+        lifetime: Option<Duration>,
+        /// Whether it is suspended after its lifetime, and not ended.
+        suspend_at_end: bool,
+        /// Whether a request that needs its sandbox resumes it, with a new lifetime.
+        resume_on_use: bool,
+        /// Whether `/home/user` is a second mount of `/sandbox` and not a link, where that can be.
+        /// The working directory can then have that name.
+        mount_home: bool,
+    }
+
+    /// Changes what is given, and leaves the rest.
+    request UpdateSession {
+        id: String,
+        /// From now.
+        lifetime: Option<Duration>,
+        /// Whether a running session keeps a lifetime that is longer.
+        only_extend: bool,
+        /// Suspending ends the requests that it is serving, and freezes its processes. Until it is
+        /// resumed, a request that needs its sandbox is a `Conflict`, as is suspending it again.
+        suspended: Option<bool>,
+        /// Each is set or, without a value, removed.
+        labels: Vec<(String, Option<String>)>,
+    }
+
+    request MeasureSession { id: String }
+
+    /// One of a session's interpreters. They share its files and limits, and take turns.
+    request CellContext {
+        /// Empty for the session's own. If that one dies or restarts, the others end too.
+        name: String,
+        /// Where the interpreter starts, if this cell is its first.
+        cwd: String,
     }
 
     /// Cells that are sent together run in order.
@@ -37,6 +72,12 @@ records! {
         tools: Vec<Tool>,
         /// How long one call of a tool may wait for its answer.
         tool_timeout: Option<Duration>,
+        /// Variables for this cell alone.
+        env: Vec<(String, String)>,
+        context: Option<CellContext>,
+        /// Whether displays also have the data of a table, a chart, a list or a dict as JSON, and a
+        /// picture is displayed when it is saved.
+        extract_data: bool,
     }
 
     /// The names that could follow `typed`, a name that may have dots. It waits for a running cell.
@@ -105,6 +146,21 @@ records! {
         cpu: Duration,
         /// Why it ended, if it has.
         ended: Option<String>,
+        labels: Vec<(String, String)>,
+        /// When its lifetime is over.
+        ends_at: Option<SystemTime>,
+        is_suspended: bool,
+        suspend_at_end: bool,
+        resume_on_use: bool,
+    }
+
+    /// What a session uses now.
+    record Measurement {
+        memory_bytes: u64,
+        /// In `/sandbox`.
+        disk_bytes: u64,
+        /// Of its living processes, and the children that they have reaped.
+        cpu: Duration,
     }
 
     /// Oldest first.

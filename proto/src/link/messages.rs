@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::paths;
 use crate::api::{
-    Command, CommandInfo, Display, Entry, ErrorInfo, Event, Failure, Image, InputFile, Language,
-    Limit, LimitHit, Outcome, State, Status, TerminalSize,
+    CellContext, Change, Command, CommandInfo, Display, Entry, ErrorInfo, Event, Failure, Image,
+    InputFile, Language, Limit, LimitHit, Measurement, Outcome, State, Status, TerminalSize,
 };
 use crate::codec::{Decode, Encode};
 
@@ -189,6 +189,8 @@ pub enum ToAgent {
     Commit,
     /// Answers [`FromAgent::JoinCgroup`].
     JoinedCgroup(Result<(), Failure>),
+    /// Makes [`paths::USER_HOME`] a mount, where it can be. Answered by [`FromAgent::Attached`].
+    MountHome(SandboxId),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
@@ -245,6 +247,27 @@ pub enum WorkspaceOperation {
     Fs(FsOperation),
     /// Answered in [`Report::is_at_work`].
     CheckForWork,
+    /// Answered in [`Report::measurement`].
+    Measure,
+    Watch(WatchOperation),
+}
+
+/// The daemon numbers a session's watches.
+#[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+pub enum WatchOperation {
+    Start {
+        watch: u64,
+        path: Vec<u8>,
+        recursive: bool,
+    },
+    /// Answered in [`Report::changes`].
+    Take {
+        watch: u64,
+        wait: bool,
+    },
+    Stop {
+        watch: u64,
+    },
 }
 
 /// A file operation that a process in the sandbox carries out. [`crate::api`] describes each.
@@ -282,6 +305,7 @@ pub enum FsAction {
     Unlink,
     ReadArchive,
     WriteArchive,
+    SetAttributes(Vec<(String, Vec<u8>)>),
 }
 
 impl FsAction {
@@ -289,6 +313,7 @@ impl FsAction {
         match self {
             Self::Read | Self::ReadArchive => "read",
             Self::Write | Self::WriteArchive => "write",
+            Self::SetAttributes(_) => "set the attributes of",
             Self::Stat { .. } => "stat",
             Self::List { .. } => "list",
             Self::MakeFolder { .. } => "make",
@@ -371,6 +396,10 @@ pub struct CellJob {
     pub may_install: bool,
     /// The session's variables, for an interpreter that is new.
     pub env: Vec<(String, String)>,
+    /// For this cell alone.
+    pub cell_env: Vec<(String, String)>,
+    pub context: CellContext,
+    pub extract_data: bool,
 }
 
 /// The limits that a request may set.
@@ -437,6 +466,8 @@ pub struct Report {
     pub entries: Vec<Entry>,
     /// Whether a process or thread of the user's would be held up by a pause.
     pub is_at_work: bool,
+    pub measurement: Option<Measurement>,
+    pub changes: Vec<Change>,
 }
 
 impl Report {
@@ -456,6 +487,8 @@ impl From<Outcome> for Report {
             commands: Vec::new(),
             entries: Vec::new(),
             is_at_work: false,
+            measurement: None,
+            changes: Vec::new(),
         }
     }
 }

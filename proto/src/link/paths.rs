@@ -13,7 +13,8 @@ pub const SANDBOX_CGROUPS: &str = "/.emberd/cgroups";
 /// The working directory and home.
 pub const WORKDIR: &str = "/sandbox";
 /// Other products' names for it, where models and frameworks expect to write.
-pub const WORKDIR_ALIASES: [&str; 3] = ["/mnt/data", "/workspace", "/home/user"];
+pub const WORKDIR_ALIASES: [&str; 3] = ["/mnt/data", "/workspace", USER_HOME];
+pub const USER_HOME: &str = "/home/user";
 /// In an engine: where the image's links for those lead, and from where others lead on.
 pub const ALIASES: &str = "/.emberd/aliases";
 /// Where Python looks for packages, as `PYTHONUSERBASE`.

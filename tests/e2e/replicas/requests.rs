@@ -6,7 +6,7 @@ use std::thread;
 
 use emberd_proto::Client;
 use emberd_proto::session::SessionOptions;
-use emberd_testkit::eventually;
+use emberd_testkit::{Daemon, Http, eventually};
 use serde_json::{Value, json};
 
 use super::{EXECUTE, SESSIONS, cell, create, eval, shared, trio};
@@ -159,4 +159,27 @@ fn a_tools_call_is_answered_through_any_replica() {
         reply = replica.post(&format!("/api/v1/tool_calls/{id}"), &json!({"value": 2})).json();
     }
     assert_eq!(reply["value"], "4");
+}
+
+#[test]
+fn an_e2b_sandbox_is_one_and_the_same_through_every_replica() {
+    let [first, second, third] = shared().1.each_ref().map(Daemon::http);
+    let with_key = |http: &Http, key| http.header(&format!("X-API-Key: secret-{key}"));
+    let new = json!({"templateID": "default", "metadata": {"for": "replicas"}});
+    assert_eq!(with_key(&first, "green").post("/v2/sandboxes", &new).status, 403);
+    let made = with_key(&first, "red").post("/v2/sandboxes", &new);
+    let made: Value = serde_json::from_str(made.text()).unwrap();
+    let [id, token] = ["sandboxID", "envdAccessToken"].map(|it| made[it].as_str().unwrap());
+    let with_token = |http: &Http| http.header(&format!("X-Access-Token: {token}"));
+
+    let context = with_token(&second).post("/contexts", &json!({})).json();
+    let cell = json!({"code": "6 * 7", "context_id": context["id"]});
+    assert_eq!(with_token(&third).post("/execute", &cell).lines()[1]["text"], "42");
+    let listed = |key| with_key(&third, key).get("/v2/sandboxes?metadata=for%3Dreplicas").json();
+    assert_eq!((&listed("red")[0]["sandboxID"], listed("blue")), (&json!(id), json!([])));
+
+    let pause = |key| with_key(&second, key).post(&format!("/sandboxes/{id}/pause"), &json!({}));
+    assert_eq!(["blue", "red", "red"].map(|key| pause(key).status), [404, 204, 409]);
+    assert_eq!(with_token(&third).get("/health").status, 502);
+    assert_eq!(with_key(&third, "red").send("DELETE", &format!("/sandboxes/{id}"), b"").status, 204);
 }

@@ -20,6 +20,8 @@ pub(crate) struct Command {
     /// `None` once it is closed.
     pub(crate) stdin: sync::Mutex<Option<Stdin>>,
     pub(crate) terminal: Mutex<Option<OwnedFd>>,
+    /// For a background command that may install, until its first follower takes it.
+    pub(crate) pip: Mutex<Option<tokio::net::UnixStream>>,
     /// Wakes its supervisor once [`State::stop`] is set.
     pub(crate) stopped: Notify,
 }
@@ -76,8 +78,10 @@ impl Command {
 
     /// The failure where it is in no state for a request. `why` is for one that is still running.
     pub(crate) fn conflict(&self, why: &str) -> Failure {
-        let why = if self.is_running() { why } else { "has ended" };
-        Failure::new(FailureKind::Conflict, format!("the command {} {why}", self.info.command_id))
+        let (why, errno) =
+            if self.is_running() { (why, None) } else { ("has ended", Some("ESRCH")) };
+        let message = format!("the command {} {why}", self.info.command_id);
+        Failure { errno: errno.map(Into::into), ..Failure::new(FailureKind::Conflict, message) }
     }
 
     pub(crate) fn reader(self: &Arc<Self>, only_new: bool) -> Reader {

@@ -107,7 +107,9 @@ impl Commands {
             |it: &&Arc<Command>| it.info.command_id == name || name.parse() == Ok(it.info.pid);
         let found = lock(&self.table).commands.iter().rfind(is_it).cloned();
         found.ok_or_else(|| {
-            Failure::new(FailureKind::NotFound, format!("there is no command {name:?}"))
+            let failure =
+                Failure::new(FailureKind::NotFound, format!("there is no command {name:?}"));
+            Failure { errno: Some("ESRCH".into()), ..failure }
         })
     }
 

@@ -15,7 +15,7 @@ use walkdir::WalkDir;
 
 use super::messages::{FromWorker, MAX_FRAME};
 use super::transfer::{self, FromClient, ToClient, make_parents, walk_error};
-use super::{archive, paths};
+use super::{archive, attributes, paths};
 
 /// Returns the last frame.
 pub(super) fn perform(
@@ -41,6 +41,7 @@ pub(super) fn perform(
         FsAction::Copy { recursive: false, .. } if path.is_dir() => Err(Errno::ISDIR.into()),
         FsAction::Copy { to, .. } => copy(&path, &paths::resolve(&to), disk_bytes),
         FsAction::Remove { recursive } => remove(&path, recursive),
+        FsAction::SetAttributes(attributes) => attributes::set(&path, &attributes),
         FsAction::Unlink => fs::remove_file(path),
         FsAction::ReadArchive => archive::pack(&path, disk_bytes, ToClient(agent)),
         FsAction::WriteArchive => archive::unpack(&path, FromClient::new(agent)),
@@ -49,24 +50,39 @@ pub(super) fn perform(
 }
 
 /// `shown` is the client's name for `path`.
-fn entry(shown: PathBuf, path: &Path, found: &Metadata) -> Entry {
+pub(super) fn entry(shown: PathBuf, path: &Path, found: &Metadata) -> Entry {
     let bytes = |path: PathBuf| path.into_os_string().into_vec();
-    let kind = match found.file_type() {
-        kind if kind.is_file() => EntryKind::File,
-        kind if kind.is_dir() => EntryKind::Folder,
-        kind if kind.is_symlink() => EntryKind::Link,
-        _ => EntryKind::Other,
-    };
+    let target = path.read_link().ok();
+    let resolved = target.as_ref().and_then(|_| path.canonicalize().ok());
     // A frame has no form for a time before 1970.
     let since = found.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
     Entry {
         path: bytes(shown),
-        kind,
+        kind: kind_of(found),
         size: found.len(),
         mode: found.mode() & 0o7777,
         modified: UNIX_EPOCH + since.unwrap_or(Duration::ZERO),
-        target: path.read_link().ok().map(bytes),
+        target: target.map(bytes),
+        resolved: resolved.and_then(|end| Some((bytes(end), kind_of(&path.metadata().ok()?)))),
+        is_own: found.uid() == rustix::process::geteuid().as_raw(),
+        attributes: attributes::of(path),
     }
+}
+
+fn kind_of(found: &Metadata) -> EntryKind {
+    match found.file_type() {
+        kind if kind.is_file() => EntryKind::File,
+        kind if kind.is_dir() => EntryKind::Folder,
+        kind if kind.is_symlink() => EntryKind::Link,
+        _ => EntryKind::Other,
+    }
+}
+
+/// No less than it takes in a frame.
+pub(super) fn size_in_frame(entry: &Entry) -> usize {
+    let links = entry.target.iter().chain(entry.resolved.iter().map(|(path, _)| path));
+    let attributes = entry.attributes.iter().map(|(name, value)| 16 + name.len() + value.len());
+    128 + entry.path.len() + links.map(Vec::len).chain(attributes).sum::<usize>()
 }
 
 fn list(shown: &Path, folder: &Path, depth: u32) -> io::Result<FromWorker> {
@@ -80,7 +96,7 @@ fn list(shown: &Path, folder: &Path, depth: u32) -> io::Result<FromWorker> {
         });
         match described.map_err(walk_error) {
             Ok(entry) => {
-                bytes += 128 + entry.path.len() + entry.target.as_ref().map_or(0, Vec::len);
+                bytes += size_in_frame(&entry);
                 if entries.len() == MAX_LISTED_FILES || bytes > MAX_FRAME {
                     return Ok(FromWorker::Done { entries, is_complete: false });
                 }

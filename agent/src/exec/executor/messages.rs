@@ -2,8 +2,9 @@
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
-use emberd_proto::api::Entry;
+use emberd_proto::api::{Change, Entry};
 use emberd_proto::codec::{self, Decode, Encode};
 use emberd_proto::link::FsOperation;
 use rustix::process::RawPid;
@@ -11,11 +12,28 @@ use rustix::process::RawPid;
 /// The most bytes in a frame from a worker. A listing is the largest.
 pub(crate) const MAX_FRAME: usize = 4 << 20;
 
+/// How long a watch waits for a change, where it is asked to.
+pub(crate) const WATCH_WAIT: Duration = Duration::from_secs(20);
+
 /// The agent's first frame.
 #[derive(Encode, Decode)]
 pub(crate) enum Task {
     Command(Program),
-    Fs { operation: FsOperation, disk_bytes: u64 },
+    Fs {
+        operation: FsOperation,
+        disk_bytes: u64,
+    },
+    /// Answered by empty [`FromWorker::Changes`] once it has begun.
+    Watch {
+        path: Vec<u8>,
+        recursive: bool,
+    },
+}
+
+/// The agent's later frames, for a watch.
+#[derive(Encode, Decode)]
+pub(crate) struct TakeChanges {
+    pub(crate) wait: bool,
 }
 
 #[derive(Encode, Decode)]
@@ -51,6 +69,7 @@ pub(crate) enum FromWorker {
         entries: Vec<Entry>,
         is_complete: bool,
     },
+    Changes(Vec<Change>),
     /// Can stand in for any of the others.
     Failed {
         errno: Option<i32>,

@@ -5,11 +5,13 @@
 //! these processes, so nothing in this folder is a guard and the agent trusts none of it.
 
 mod archive;
+mod attributes;
 mod fs;
 pub(crate) mod messages;
 mod monitor;
 mod paths;
 mod transfer;
+mod watch;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -55,6 +57,7 @@ fn work(mut agent: &UnixStream, streams: Vec<OwnedFd>) -> io::Result<()> {
     FromWorker::Forked(getpid().as_raw_pid()).send(agent)?;
     match codec::read_blocking(&mut agent).map_err(io::Error::other)? {
         Task::Command(program) => monitor::run(program, streams, agent),
+        Task::Watch { path, recursive } => watch::run(&path, recursive, agent),
         Task::Fs { operation, disk_bytes } => {
             fs::perform(operation, disk_bytes, agent)?.send(agent)
         }

@@ -18,6 +18,10 @@ const MAX_UNSIZED: u64 = 1 << 20;
 /// As many as the kernel follows.
 const MAX_LINKS: usize = 40;
 
+/// How the names of drafts start. A watch tells from them whether the file existed.
+pub(super) const DRAFT_OF_NEW: &str = ".emberd-upload-new-";
+pub(super) const DRAFT_OF_OLD: &str = ".emberd-upload-by-";
+
 /// Reads an upload. One that is not committed ends in an error.
 pub(super) struct FromClient<'a> {
     agent: &'a UnixStream,
@@ -115,7 +119,8 @@ pub(super) fn write(path: &Path, contents: &mut impl Read, new_mode: u32) -> io:
     };
     let found = old.as_ref().map(File::metadata).transpose()?;
     let mode = Mode::from(found.as_ref().map_or(new_mode, MetadataExt::mode) & 0o777);
-    let name = folder.join(format!(".emberd-upload-by-{}", std::process::id()));
+    let prefix = if old.is_some() { DRAFT_OF_OLD } else { DRAFT_OF_NEW };
+    let name = folder.join(format!("{prefix}{}", std::process::id()));
     // A new file would lose the old one's other names, and its owner.
     let own_id = rustix::process::geteuid().as_raw();
     let must_stay = found.is_some_and(|it| it.nlink() > 1 || it.uid() != own_id);

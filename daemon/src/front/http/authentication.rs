@@ -10,6 +10,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use emberd_proto::api::{Failure, FailureKind};
+use percent_encoding::percent_decode_str;
 
 use super::error::{ApiError, Result};
 use crate::service::{Caller, Service};
@@ -33,15 +34,22 @@ pub(super) async fn check(
     let caller = if request.extensions().get() == Some(&Transport::Socket) {
         Some(Caller::local())
     } else if service.has_keys() {
-        offered_key(headers).and_then(|key| service.holder_of(&key))
+        offered_key(&request).and_then(|key| service.holder_of(&key))
     } else {
         check_host(headers)?;
         Some(Caller::local())
     };
-    if let Some((caller, source)) = caller.zip(request.extensions_mut().remove()) {
-        request.extensions_mut().insert(caller.with_source(source));
+    if let Some(caller) = caller {
+        identify(&mut request, caller);
     }
     Ok(next.run(request).await)
+}
+
+/// Has the rest of the request served for `caller`.
+pub(super) fn identify(request: &mut Request, caller: Caller) {
+    if let Some(source) = request.extensions().get().cloned() {
+        request.extensions_mut().insert(caller.with_source(source));
+    }
 }
 
 /// Runs before every route that is not open to all.
@@ -57,19 +65,31 @@ pub(super) async fn require_caller(
         }
         return Ok(next.run(request).await);
     }
-    let why = match offered_key(request.headers()) {
+    let why = match offered_key(&request) {
         Some(_) => "the API key is not one of this daemon's",
         None => "this daemon needs an API key, sent as `Authorization: Bearer KEY`",
     };
     Err(ApiError::new(StatusCode::UNAUTHORIZED, "unauthorized", why))
 }
 
+/// Wherever the client puts it. Jupyter's put it in the query, which no other route accepts.
+fn offered_key(request: &Request) -> Option<Vec<u8>> {
+    let (headers, uri) = (request.headers(), request.uri());
+    let in_query = || {
+        let query = uri.query().filter(|_| uri.path().starts_with("/api/kernel"))?;
+        let token = query.split('&').find_map(|pair| pair.strip_prefix("token="))?;
+        Some(percent_decode_str(token).collect())
+    };
+    let in_own_header = headers.get("x-api-key").map(|key| key.as_bytes().into());
+    authorization(headers).or(in_own_header).or_else(in_query)
+}
+
 /// A bearer token or, from a client that can only be given a URL, the password of
 /// `http://:KEY@host` or the user of `http://KEY@host`.
-fn offered_key(headers: &HeaderMap) -> Option<Vec<u8>> {
+fn authorization(headers: &HeaderMap) -> Option<Vec<u8>> {
     let value = headers.get(header::AUTHORIZATION)?.as_bytes();
     let (scheme, rest) = value.split_at(value.iter().position(|&byte| byte == b' ')?);
-    if scheme.eq_ignore_ascii_case(b"Bearer") {
+    if scheme.eq_ignore_ascii_case(b"Bearer") || scheme.eq_ignore_ascii_case(b"token") {
         return Some(rest.trim_ascii().into());
     }
     let pair = scheme.eq_ignore_ascii_case(b"Basic").then(|| rest.trim_ascii())?;

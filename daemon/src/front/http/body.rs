@@ -17,6 +17,7 @@ use tokio::time::{Instant, timeout_at};
 use super::error::{ApiError, Result};
 use super::stream::{PacedByClient, Spooled};
 use super::timeouts::STALL_TIME;
+use crate::fair_semaphore::FairPermit;
 use crate::front::json;
 use crate::front::request_memory;
 use crate::service::Caller;
@@ -93,6 +94,17 @@ async fn receive(owner: &Owner, body: Body, format: Format) -> Result<(Slice, u6
     Ok((spool.into(), cost))
 }
 
+/// The body, and the permit for the memory that it takes.
+pub(super) async fn read_whole(
+    owner: &Owner,
+    body: Body,
+    format: Format,
+) -> Result<(Vec<u8>, Option<FairPermit>)> {
+    let (spooled, cost) = receive(owner, body, format).await?;
+    let memory = request_memory::reserve(owner, cost).await?;
+    Ok((spooled.to_vec().map_err(Failure::internal)?, memory))
+}
+
 /// Runs before every route that wants its body whole.
 pub(super) async fn buffer(
     State(format): State<Format>,
@@ -102,10 +114,7 @@ pub(super) async fn buffer(
     let (parts, body) = request.into_parts();
     let caller: &Caller = parts.extensions.get().ok_or_else(|| Failure::internal("no caller"))?;
     let owner = caller.owner().clone();
-    let (spooled, cost) = receive(&owner, body, format).await?;
-    let memory = request_memory::reserve(&owner, cost).await?;
-    let whole = spooled.to_vec().map_err(Failure::internal)?;
-    drop(spooled);
+    let (whole, memory) = read_whole(&owner, body, format).await?;
     let response = next.run(Request::from_parts(parts, whole.into())).await;
     let is_small =
         response.body().size_hint().exact().is_some_and(|it| it <= spool::IN_MEMORY as u64);

@@ -46,7 +46,9 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let (code, message) = self.body.code_and_message();
         let refusal = Extension(Refusal(code, excerpt(message)));
-        let mut response = (self.status, refusal, Json(self.body)).into_response();
+        // For the routes of other products, which word it their own way.
+        let whole = Extension(self.body.clone());
+        let mut response = (self.status, refusal, whole, Json(self.body)).into_response();
         let (name, value) = match self.status {
             StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
             StatusCode::TOO_MANY_REQUESTS | StatusCode::GATEWAY_TIMEOUT => {

@@ -17,6 +17,7 @@ mod routes;
 mod stream;
 mod table;
 mod timeouts;
+mod transfer;
 
 pub use authentication::Transport;
 pub use connection::{Routes, bind, keep_alive, refuse};

@@ -10,7 +10,7 @@ use emberd_proto::api::{Failure, FailureKind};
 
 use super::body::{self, Format};
 use super::error::ApiError;
-use super::{authentication, routes, stream};
+use super::{authentication, compat, routes, stream};
 use crate::cluster::Node;
 use crate::front::mcp;
 
@@ -24,6 +24,11 @@ pub(super) fn new(node: &Arc<Node>) -> Router {
                 if content.media_type == stream::JSON { Format::Json } else { Format::Bytes };
             route.handler = route.handler.route_layer(buffer(format));
         }
+        if route.path == "/health" {
+            route.handler = route
+                .handler
+                .route_layer(middleware::from_fn_with_state(node.clone(), compat::e2b::health));
+        }
         let router = if route.is_open { &mut open } else { &mut guarded };
         *router = std::mem::take(router).route(route.path, route.handler);
     }
@@ -35,6 +40,8 @@ pub(super) fn new(node: &Arc<Node>) -> Router {
         .route_layer(require_caller);
     open.method_not_allowed_fallback(wrong_method)
         .merge(guarded)
+        .merge(compat::e2b::router(node))
+        .merge(compat::jupyter::router(node))
         .fallback(no_route)
         // `body` has limits of its own.
         .layer(DefaultBodyLimit::disable())

@@ -50,6 +50,16 @@ impl ErrorBody {
     pub fn code_and_message(&self) -> (&'static str, &str) {
         (self.error.code, &self.error.message)
     }
+
+    pub fn errno(&self) -> Option<&str> {
+        self.error.errno.as_deref()
+    }
+
+    /// The message and the hint, for a client that has one field for both.
+    pub fn text(&self) -> String {
+        let Problem { message, hint, .. } = &self.error;
+        hint.as_ref().map_or_else(|| message.clone(), |hint| format!("{message}; {hint}"))
+    }
 }
 
 impl From<Failure> for ErrorBody {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use emberd_proto::api::{
-    Cell, CellOutcome, Completions, Event, Failure, FailureKind, Outcome, SessionOptions, State,
-    Status,
+    Cell, CellContext, CellOutcome, Completions, Event, Failure, FailureKind, Outcome,
+    SessionOptions, State, Status,
 };
 use emberd_proto::link::{CellJob, JobLimits, Report, ToAgent};
 use tokio_util::sync::CancellationToken;
@@ -20,6 +20,8 @@ use crate::service::{Caller, RequestRecord, Service, validation};
 use crate::types::Streams;
 
 const MAX_STDIN: usize = 4 << 20;
+const MAX_CONTEXT_NAME: usize = 128;
+const MAX_CWD: usize = 4095;
 /// For completions.
 const MAX_TYPED: usize = 300;
 const MAX_NAMES: usize = 1000;
@@ -33,6 +35,7 @@ impl Service {
         record: &mut RequestRecord,
     ) -> Result<CellOutcome, Failure> {
         let queued = Instant::now();
+        check_context(&cell)?;
         let tools = Toolbox::new(std::mem::take(&mut cell.tools), cell.tool_timeout)?;
         let entered = caller.enter(&self.admission, Lane::Interactive);
         let Some((admitted, _permit)) =
@@ -112,6 +115,7 @@ impl Service {
             return Err(Failure::new(FailureKind::TooLarge, "a cell's stdin may have up to 4 MiB")
                 .with_hint("upload it as a file"));
         }
+        validation::check_command_line(&[], &cell.env)?;
         let limits = self.settings().limits;
         let timeout = cell.timeout.unwrap_or(limits.timeout);
         let job_limits =
@@ -197,6 +201,9 @@ impl Service {
             outputs_only: cell.outputs_only,
             may_install,
             env: session.options.env.clone(),
+            cell_env: cell.env,
+            context: cell.context.unwrap_or_default(),
+            extract_data: cell.extract_data,
         };
         let operation = ToAgent::Cell(sandbox.handle().id(), job);
         let (handle, events) = (sandbox.handle(), streams.events.clone());
@@ -215,6 +222,17 @@ impl Service {
             state.peak_memory_bytes.max(report.outcome.usage.peak_memory_bytes);
         Ok(Report { outcome: checked.annotate(report.outcome), ..report })
     }
+}
+
+fn check_context(cell: &Cell) -> Result<(), Failure> {
+    let Some(CellContext { name, cwd }) = &cell.context else { return Ok(()) };
+    if name.len() > MAX_CONTEXT_NAME || cwd.len() > MAX_CWD || cwd.contains('\0') {
+        return Err(Failure::invalid("a context's name is too long, or its `cwd` is no path"));
+    }
+    if !(name.is_empty() || cell.tools.is_empty()) {
+        return Err(Failure::invalid("only the session's own interpreter can call tools"));
+    }
+    Ok(())
 }
 
 fn conclude(session: &Session, report: Report) -> CellOutcome {

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use emberd_proto::api::{Entries, Entry, EntryKind, Event, Failure, Listed};
-use emberd_proto::link::{FsAction, FsOperation, Report, WorkspaceOperation};
+use emberd_proto::api::{
+    Changes, Entries, Entry, EntryKind, Event, Failure, Listed, StartWatch, Watch,
+};
+use emberd_proto::link::{FsAction, FsOperation, Report, WatchOperation, WorkspaceOperation};
 
 use super::session::Session;
 use super::workspace::{OPEN_ENDED, QUICK, Work};
@@ -30,6 +32,7 @@ impl Service {
         let time = match &action {
             FsAction::Move { to } | FsAction::Copy { to, .. } => check(to).map(|()| CHANGE_TIME)?,
             FsAction::Stat { .. } | FsAction::List { .. } => QUICK,
+            FsAction::SetAttributes(attributes) => check_attributes(attributes).map(|()| QUICK)?,
             // The client sets the pace, and the agent gives up on a worker that stalls.
             FsAction::Read | FsAction::Write | FsAction::ReadArchive | FsAction::WriteArchive => {
                 OPEN_ENDED
@@ -66,6 +69,28 @@ impl Service {
         Ok(Entries { entries: report.entries, complete: report.outcome.limits_hit.is_empty() })
     }
 
+    pub(in crate::service) async fn start_watch(
+        &self,
+        session: &Arc<Session>,
+        StartWatch { path, recursive, .. }: StartWatch,
+        streams: Streams,
+    ) -> Result<Watch, Failure> {
+        check(&path)?;
+        let watch = uuid::Uuid::new_v4().as_u64_pair().1;
+        self.use_watch(session, WatchOperation::Start { watch, path, recursive }, streams).await?;
+        Ok(Watch { watch_id: watch })
+    }
+
+    pub(in crate::service) async fn use_watch(
+        &self,
+        session: &Arc<Session>,
+        operation: WatchOperation,
+        streams: Streams,
+    ) -> Result<Changes, Failure> {
+        let work = Work::new(WorkspaceOperation::Watch(operation), QUICK);
+        Ok(Changes { changes: self.complete(session, work, streams).await?.0.changes })
+    }
+
     /// Emits a `File` event for each regular file below an absolute `folder`.
     pub(super) async fn list_files_below(
         &self,
@@ -87,6 +112,14 @@ impl Service {
         }
         Ok(Listed { complete })
     }
+}
+
+fn check_attributes(attributes: &[(String, Vec<u8>)]) -> Result<(), Failure> {
+    let bytes: usize = attributes.iter().map(|(name, value)| name.len() + value.len()).sum();
+    let are_users = attributes.iter().all(|(name, _)| name.starts_with("user."));
+    let rule = "a file may be given up to 128 attributes of 16 KiB in all, named `user.NAME`";
+    let is_valid = are_users && attributes.len() <= 128 && bytes <= 16 << 10;
+    is_valid.then_some(()).ok_or_else(|| Failure::invalid(rule))
 }
 
 fn check(path: &[u8]) -> Result<(), Failure> {

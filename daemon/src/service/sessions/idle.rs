@@ -1,4 +1,4 @@
-//! The task that pauses an idle session, expires it, and gives its container back.
+//! The task that pauses an idle or suspended session, expires it, and gives its container back.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +15,8 @@ use crate::types::milliseconds;
 const PAUSE_AFTER: Duration = Duration::from_secs(1);
 /// The longest idle timeout of a session without a tether.
 pub(super) const LONGEST_IDLE: Duration = Duration::from_hours(7 * 24);
+/// How often a suspended session is checked for requests that have yet to leave.
+const LEAVING_CHECK: Duration = Duration::from_millis(10);
 /// How long requests may go on using a session that has ended, before its sandbox is destroyed.
 const LEAVING_TIME: Duration = Duration::from_secs(3);
 
@@ -44,28 +46,40 @@ fn note_totals(session: &Session) {
     telemetry::note("session_end", fields);
 }
 
-/// Completes when the session has ended for being idle too long.
+/// Completes when the session has ended for being idle too long, or with its lifetime.
 async fn idle(session: &Session, sandbox: &SessionSandbox) {
     let mut look_again = Instant::now() + PAUSE_AFTER.min(sandbox.idle_timeout);
     loop {
+        let end = session.time_left().map(|left| Instant::now() + left);
         tokio::select! {
-            () = sleep_until(look_again) => {}
+            () = sleep_until(end.map_or(look_again, |end| end.min(look_again))) => {}
             () = session.woken.notified() => {}
+        }
+        match session.time_left() {
+            Some(Duration::ZERO) if session.options.suspend_at_end => session.suspend(),
+            Some(Duration::ZERO) => return session.end(End::LifetimeOver),
+            _ => {}
         }
         // A request raises `users` before it takes this lock. So either we see it and leave the
         // sandbox alone, or it comes after us and finds the sandbox paused.
         let _slot = session.slot.lock().await;
-        let (idle_for, is_paused) = {
+        let (idle_for, is_paused, is_suspended, is_in_use) = {
             let state = session.state.lock();
             let idle_for =
                 if state.users == 0 { state.last_used.elapsed() } else { Duration::ZERO };
-            (idle_for, state.info.is_paused)
+            (idle_for, state.info.is_paused, state.info.is_suspended, state.users > 0)
         };
         if idle_for >= sandbox.idle_timeout {
             return session.end(End::Idle(sandbox.idle_timeout));
         }
-        let is_due = !is_paused && idle_for >= PAUSE_AFTER;
-        if is_due && sandbox.handle().is_at_work(sandbox.memory_bytes).await {
+        if is_suspended && is_in_use && !is_paused {
+            // Freezing under a request would look like a failure of the agent.
+            session.interrupt();
+            look_again = Instant::now() + LEAVING_CHECK;
+            continue;
+        }
+        let is_due = !is_paused && (is_suspended || idle_for >= PAUSE_AFTER);
+        if is_due && !is_suspended && sandbox.handle().is_at_work(sandbox.memory_bytes).await {
             look_again =
                 Instant::now() + PAUSE_AFTER.min(sandbox.idle_timeout.saturating_sub(idle_for));
             continue;

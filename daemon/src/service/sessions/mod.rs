@@ -9,6 +9,7 @@ mod installer;
 mod magics;
 mod registry;
 mod session;
+mod update;
 mod workspace;
 
 use std::sync::Arc;
@@ -86,6 +87,8 @@ impl Service {
         let job_limits = JobLimits { timeout: limits.timeout, cpu_timeout: None, memory_bytes };
         validation::check_job_limits(&self.settings(), &job_limits)?;
         validation::check_command_line(&[], &options.env)?;
+        update::check_labels(&options.labels)?;
+        update::check_lifetime(options.lifetime)?;
         match options.idle_timeout {
             Some(idle) if idle.is_zero() => {
                 Err(Failure::invalid("the idle timeout must be above 0"))
@@ -131,6 +134,9 @@ impl Service {
         };
         let lease = pool.acquire(&session.owner).await?;
         lease.attach(pool.environment().as_ref()).await?;
+        if options.mount_home {
+            lease.sandbox().mount_home().await?;
+        }
         let memory_bytes = options.memory_bytes.unwrap_or(profile.limits.memory_bytes);
         lease
             .sandbox()

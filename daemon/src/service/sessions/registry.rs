@@ -98,6 +98,14 @@ impl Sessions {
         self.with(owner, |owned| owned.entries.get(id).is_some_and(is_known))
     }
 
+    /// Of the sessions that have not ended.
+    pub fn ids(&self, owner: &Owner) -> Vec<String> {
+        self.with(owner, |owned| {
+            let live = owned.entries.iter().filter(|(_, entry)| entry.session.ending().is_none());
+            live.map(|(id, _)| id.clone()).collect()
+        })
+    }
+
     pub fn has_tether(&self, owner: &Owner, tether: u64) -> bool {
         self.with(owner, |owned| owned.tethers.contains_key(&tether))
     }

@@ -31,6 +31,8 @@ pub(in crate::service) struct Session {
     pub(super) state: Mutex<SessionState>,
     pub(super) woken: Notify,
     pub(super) imports: Imports,
+    /// Follows `state.info.is_suspended`, for requests to wait on.
+    pub(super) is_suspended: watch::Sender<bool>,
     end: watch::Sender<Option<End>>,
 }
 
@@ -60,12 +62,15 @@ pub(super) struct SessionState {
     pub(super) running: Option<CancellationToken>,
     /// Whether the last cell was rejected or cancelled before the sandbox saw it.
     pub(super) skipped_last_cell: bool,
+    /// Whether a background command has been started that may install packages.
+    pub(super) installs_in_background: bool,
 }
 
 #[derive(Debug, Clone)]
 pub(super) enum End {
     Removed,
     Idle(Duration),
+    LifetimeOver,
     Untethered,
     Failed(String),
     /// It never got a sandbox.
@@ -117,6 +122,11 @@ impl Session {
             memory_bytes: options.memory_bytes.unwrap_or_default(),
             cpu: Duration::ZERO,
             ended: None,
+            labels: options.labels.clone(),
+            ends_at: options.lifetime.map(|lifetime| now + lifetime),
+            is_suspended: false,
+            suspend_at_end: options.suspend_at_end,
+            resume_on_use: options.resume_on_use,
         };
         let state = SessionState {
             info,
@@ -127,6 +137,7 @@ impl Session {
             commands: 0,
             running: None,
             skipped_last_cell: false,
+            installs_in_background: false,
         };
         Arc::new(Self {
             id,
@@ -138,6 +149,7 @@ impl Session {
             state: state.into(),
             woken: Notify::new(),
             imports: Imports::default(),
+            is_suspended: watch::Sender::new(false),
             end: watch::Sender::new(None),
         })
     }
@@ -163,6 +175,7 @@ impl Session {
         if self.ending().is_some() {
             return Err(self.ended_failure());
         }
+        self.check_not_suspended()?;
         let sandbox = match &*slot {
             Some(sandbox) => sandbox.clone(),
             None => slot.insert(self.start(acquire.await)?).clone(),
@@ -185,6 +198,8 @@ impl Session {
         let sandbox = Arc::new(acquired.inspect_err(|why| self.end(End::NotCreated(why.clone())))?);
         let info = &mut self.state.lock().info;
         info.profile.clone_from(&sandbox.profile.name);
+        // The wait for a sandbox does not count.
+        info.ends_at = self.options.lifetime.map(|lifetime| SystemTime::now() + lifetime);
         (info.memory_bytes, info.idle_timeout) = (sandbox.memory_bytes, sandbox.idle_timeout);
         tokio::spawn(idle::watch(self.clone(), sandbox.clone()));
         Ok(sandbox)
@@ -276,6 +291,7 @@ impl fmt::Display for End {
         match self {
             Self::Removed => write!(formatter, "was removed"),
             Self::Idle(time) => write!(formatter, "expired after {} s idle", time.as_secs_f64()),
+            Self::LifetimeOver => write!(formatter, "reached the end of its lifetime"),
             Self::Untethered => write!(formatter, "ended when its client left"),
             Self::Failed(why) => write!(formatter, "was lost: {why}"),
             Self::NotCreated(why) => write!(formatter, "could not be made: {why}"),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use emberd_proto::api::{Failure, FailureKind, Status};
+use emberd_proto::api::{Failure, FailureKind, Measurement, Status};
 use emberd_proto::link::{JobLimits, Report, WorkspaceOperation};
 
 use super::installer::SessionInstaller;
@@ -60,20 +60,38 @@ impl Service {
             output_bytes: is_capped.then_some(sandbox.profile.limits.output_bytes),
             core: None,
         };
-        let may_install = matches!(operation, WorkspaceOperation::Run { may_install: true, .. });
-        let deadline = Instant::now().checked_add(time.saturating_sub(QUICK));
+        let (may_install, deadline) = match operation {
+            WorkspaceOperation::Run { may_install, .. } => {
+                (may_install, Instant::now().checked_add(time.saturating_sub(QUICK)))
+            }
+            WorkspaceOperation::Follow { .. } => {
+                (session.state.lock().installs_in_background, None)
+            }
+            _ => (false, None),
+        };
         let events = streams.events.clone();
         let installer = SessionInstaller { service: self, in_use, events, deadline };
         let installer = may_install.then_some::<&dyn Installer>(&installer);
         let answer = tokio::select! {
             biased;
             () = session.ended() => return Err(session.ended_failure()),
+            failure = session.suspended() => return Err(failure),
             answer = sandbox.handle().work(operation, size, &limits, streams, self.evicted(), installer) => answer,
         };
         if in_use.end_if_broken(answer.as_ref().err()) {
             return Err(session.ended_failure());
         }
         answer
+    }
+
+    pub(in crate::service) async fn measure(
+        &self,
+        session: &Arc<Session>,
+        streams: Streams,
+    ) -> Result<Measurement, Failure> {
+        let work = Work::new(WorkspaceOperation::Measure, QUICK);
+        let measured = self.complete(session, work, streams).await?.0.measurement;
+        measured.ok_or_else(|| Failure::internal("the agent measured nothing"))
     }
 
     /// As [`Self::work_in`], for work that has no outcome of its own: being cancelled is a failure.

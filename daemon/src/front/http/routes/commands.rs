@@ -16,11 +16,12 @@ use serde_json::json;
 
 use super::sessions::{Done, Target};
 use super::transcript::{self, ExecuteLine};
-use super::{Requester, files, runs};
+use super::{Requester, runs};
 use crate::front::http::body::JsonBody;
 use crate::front::http::error::Result;
 use crate::front::http::stream::{self, JSON, NDJSON, SSE};
 use crate::front::http::table::{Content, Route};
+use crate::front::http::transfer::{BYTES, upload};
 use crate::front::json::{self, RunResult};
 use crate::types::{input_of, timestamp};
 
@@ -148,7 +149,7 @@ pub(super) fn routes() -> Vec<Route> {
             stdin,
         )
         .about("Write to a command's stdin. With `?close=true`, then close it")
-        .may_take(Content::text(files::BYTES, "yes\n"))
+        .may_take(Content::text(BYTES, "yes\n"))
         .gives(200, Done::example("the input was written"))
         .refuses(&[409]),
         Route::new(
@@ -201,6 +202,7 @@ async fn run(
             Some(Terminal::Wanted(true)) => Some(TerminalSize::default()),
             Some(Terminal::Wanted(false)) | None => None,
         },
+        ..Command::default()
     };
     if request.background == Some(true) {
         let started = requester.api.ask(StartCommand { id, command, stdin }).await?;
@@ -239,7 +241,7 @@ async fn stdin(
         "close" | "close=true" | "close=True" | "close=1" => true,
         _ => return Err(Failure::invalid("the only parameter is `close=true`").into()),
     };
-    files::upload(&requester, WriteStdin { id, command_id, close }, body).await?;
+    upload(&requester, WriteStdin { id, command_id, close }, body).await?;
     Ok(Json(Done { message: "the input was written".into() }))
 }
 

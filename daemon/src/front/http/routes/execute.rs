@@ -68,6 +68,7 @@ async fn execute(
         stdin: request.stdin.unwrap_or_default().into(),
         outputs_only: request.outputs_only.unwrap_or_default(),
         timeout: request.timeout.map(|value| json::seconds("timeout", value)).transpose()?,
+        ..Cell::default()
     };
     let owner = requester.owner();
     if !cell.tools.is_empty() && stream::accepted(&headers, &[NDJSON, SSE, JSON]) == Some(JSON) {

@@ -14,12 +14,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::Requester;
 use super::sessions::{Done, Target};
-use super::{Requester, files};
 use crate::front::http::body::JsonBody;
 use crate::front::http::error::Result;
 use crate::front::http::stream;
 use crate::front::http::table::{Content, Route};
+use crate::front::http::transfer::{BYTES, upload};
 use crate::front::json::{Base64, Text};
 use crate::types::timestamp;
 
@@ -117,7 +118,7 @@ pub(super) fn routes() -> Vec<Route> {
             .gives(200, Content::text(TAR, "")),
         Route::new(Method::PUT, ARCHIVE, "write_archive", write_archive)
             .about("Unpack a tar archive into a folder")
-            .may_take(Content::text(files::BYTES, ""))
+            .may_take(Content::text(BYTES, ""))
             .gives(200, Done::example("the archive was unpacked")),
     ];
     routes.map(|route| route.refuses(&[409, 413, 429])).into()
@@ -209,7 +210,7 @@ async fn write_archive(
     Target { id, path, .. }: Target,
     body: Body,
 ) -> Result<Json<Done>> {
-    files::upload(&requester, WriteArchive { id, path }, body).await?;
+    upload(&requester, WriteArchive { id, path }, body).await?;
     Ok(Json(Done { message: "the archive was unpacked".into() }))
 }
 

@@ -113,9 +113,9 @@ async fn create(
         profile: new.profile,
         idle_timeout: new.idle_timeout.map(|it| json::seconds("idle_timeout", it)).transpose()?,
         memory_bytes: new.memory_mb.map(json::memory_bytes).transpose()?,
-        tether: None,
         env: new.env.into_iter().flatten().collect(),
         checkpoint: new.checkpoint.unwrap_or(false),
+        ..SessionOptions::default()
     };
     Ok(Json(requester.api.ask(CreateSession { id: new.session_id, options }).await?.into()))
 }
