@@ -124,6 +124,40 @@ def sdk_cell(lifetime: ExitStack, socket: str) -> Runner:
     return lambda code, _untimed: session.execute(code).stdout
 
 
+def e2b(_lifetime: ExitStack, address: str) -> Runner:
+    from e2b_code_interpreter import Sandbox
+
+    url = f"http://{address}"
+
+    def run(code: str, untimed: ExitStack) -> str:
+        sandbox = untimed.enter_context(
+            Sandbox.create(api_url=url, sandbox_url=url, api_key="e2b_0")
+        )
+        return "".join(sandbox.run_code(code).logs.stdout)
+
+    return run
+
+
+def e2b_requests(lifetime: ExitStack, address: str) -> Runner:
+    """The two requests that E2B's client makes, without the client."""
+    import http.client
+
+    connection = http.client.HTTPConnection(address)
+    lifetime.callback(connection.close)
+
+    def ask(method: str, path: str, body: object = None, token: str = "") -> list[Any]:
+        connection.request(method, path, json.dumps(body or {}).encode(), {"X-Access-Token": token})
+        return [json.loads(line) for line in connection.getresponse().read().splitlines()]
+
+    def run(code: str, untimed: ExitStack) -> str:
+        (made,) = ask("POST", "/v2/sandboxes", {"templateID": "code-interpreter-v1"})
+        untimed.callback(ask, "DELETE", f"/sandboxes/{made['sandboxID']}")
+        lines = ask("POST", "/execute", {"code": code}, made["envdAccessToken"])
+        return "".join(line["text"] for line in lines if line["type"] == "stdout")
+
+    return run
+
+
 def event_loop(lifetime: ExitStack) -> Callable[[Awaitable[T]], T]:
     """Entering the loop for each call is timed, though a real program would already be in it."""
     import asyncio
@@ -157,6 +191,8 @@ RUNNERS: dict[str, Callable[..., Runner]] = {
     "llm-sandbox": llm_sandbox,
     "monty": monty,
     "sandlock": sandlock,
+    "e2b": e2b,
+    "e2b-requests": e2b_requests,
     "sdk-run": sdk_run,
     "sdk-cell": sdk_cell,
     "async-sdk-run": async_sdk_run,

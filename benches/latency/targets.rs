@@ -13,6 +13,8 @@ enum Target {
     TimesOther(f64, &'static str),
     /// The median is at most this many milliseconds above that of the plain request.
     Above(f64),
+    /// The median is under this many milliseconds.
+    Under(f64),
     /// This percentile is under 50 ms.
     Prompt(usize),
 }
@@ -29,6 +31,7 @@ const TARGETS: &[(&str, Target)] = &[
     ("first cell", Target::Times(1.0 / 100.0, "ipykernel")),
     ("warm cell", Target::Times(1.0 / 15.0, "ipykernel")),
     ("warm command", Target::Times(1.0 / 20.0, "docker exec")),
+    ("E2B", Target::Under(20.0)),
     ("first command", Target::Prompt(50)),
     ("chart", Target::Times(1.0 / 8.0, "python3")),
     ("chart", Target::Times(1.1, "warm ipykernel")),
@@ -78,6 +81,7 @@ impl Target {
                 let more = median - suite.percentile(id, "plain", 50)?;
                 (format!("{more:.2} ms more, at most {most}"), more <= most)
             }
+            Self::Under(most) => (format!("{median:.2} ms, under {most}"), median < most),
             Self::Prompt(percent) => {
                 let took = suite.percentile(id, "", percent)?;
                 (format!("p{percent} {took:.2} ms, under 50"), took < 50.0)

@@ -1,6 +1,7 @@
-//! emberd, through the Python SDK in this repository.
+//! emberd, through the Python SDK in this repository, and through E2B's.
 
 use std::env;
+use std::net::SocketAddr;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -36,6 +37,12 @@ pub fn call(
         Call::AsyncCell => "async-sdk-cell",
     };
     peer::start(setup, &[runner, &socket.to_string_lossy()], workload.into())
+}
+
+/// A new sandbox and its first cell through E2B's client, or only that client's requests.
+pub fn e2b(setup: &Setup, address: SocketAddr, has_client: bool, snippet: &Snippet) -> Result<Subject> {
+    let runner = if has_client { "e2b" } else { "e2b-requests" };
+    peer::start(setup, &[runner, &address.to_string()], snippet.into())
 }
 
 /// A whole `python3 -c`, with the SDK and the program installed and the daemon's settings.

@@ -33,7 +33,9 @@ def eventually(condition):
 
 def test_a_cell_has_its_output_result_error_and_variables(sandbox):
     streamed = []
-    code = "import os, sys\nprint('é'); print('bad', file=sys.stderr); x = os.environ['GREETING']; x"
+    code = (
+        "import os, sys\nprint('é'); print('bad', file=sys.stderr); x = os.environ['GREETING']; x"
+    )
     first = sandbox.run_code(code, on_stdout=lambda it: streamed.append(it.line))
     assert (first.text, first.logs.stderr, streamed) == ("hello", ["bad\n"], ["é\n"])
     failed = sandbox.run_code("x + 1")
@@ -59,7 +61,9 @@ def test_a_client_that_gives_up_interrupts_its_cell(sandbox):
 def test_contexts_share_files_and_nothing_else(sandbox):
     sandbox.run_code("import json, os; json.mark = x = 1; os.environ['A'] = 'b'; os.mkdir('sub')")
     context = sandbox.create_code_context(cwd="sub")
-    look = "import json, os; y = 2; [os.getcwd(), 'x' in dir(), hasattr(json, 'mark'), os.getenv('A')]"
+    look = (
+        "import json, os; y = 2; [os.getcwd(), 'x' in dir(), hasattr(json, 'mark'), os.getenv('A')]"
+    )
     seen = sandbox.run_code(look, context=context)
     assert seen.results[0].json == ["/home/user/sub", False, False, None]
     assert sandbox.run_code("y, os.environ['GREETING']", context=context).text == "(2, 'hello')"
@@ -69,7 +73,9 @@ def test_contexts_share_files_and_nothing_else(sandbox):
 
     sandbox.restart_code_context(context)
     assert sandbox.run_code("y", context=context).error.name == "NameError"
-    assert sandbox.run_code("import os; os.abort()", context=context).error.name == "InterpreterEnded"
+    assert (
+        sandbox.run_code("import os; os.abort()", context=context).error.name == "InterpreterEnded"
+    )
     assert sandbox.run_code("x").text == "1"
     assert [it.id for it in sandbox.list_code_contexts()] == ["default", context.id]
     sandbox.remove_code_context(context)
@@ -90,7 +96,10 @@ def test_tables_and_charts_have_their_data():
             return result.chart
 
         bars = chart("plt.barh(['p', 'q'], [3, 4], label='n'); plt.xlabel('Mass (kg)')")
-        assert [(it.label, it.group, it.value) for it in bars.elements] == [("p", "n", 3), ("q", "n", 4)]
+        assert [(it.label, it.group, it.value) for it in bars.elements] == [
+            ("p", "n", 3),
+            ("q", "n", 4),
+        ]
         assert bars.y_unit == "kg"
         line = chart("plt.plot(['a', 'b'], [1, 2]); plt.axhline(0); plt.savefig('a.png')")
         assert [it.points for it in line.elements] == [[("a", 1), ("b", 2)]]
@@ -206,7 +215,10 @@ def test_a_token_opens_its_own_sandbox_and_nothing_else(shared, url):
     with Sandbox.create() as other:
         forged = token.replace(shared.sandbox_id, other.sandbox_id)
         for offered, status in (token, 200), (forged, 401), ("", 401):
-            assert httpx.get(f"{url}/contexts", headers={"X-Access-Token": offered}).status_code == status
+            assert (
+                httpx.get(f"{url}/contexts", headers={"X-Access-Token": offered}).status_code
+                == status
+            )
     for route in "/v2/sandboxes", "/api/v1/sessions":
         headers = {"X-Access-Token": token, "X-API-Key": token}
         assert httpx.get(url + route, headers=headers).status_code == 401
@@ -226,7 +238,9 @@ def test_a_pause_freezes_its_processes_and_keeps_its_variables(sandbox):
     again = Sandbox.connect(sandbox.sandbox_id)
     assert again.run_code("x").text == "1"
     eventually(lambda: float(again.files.read("ticks").split()[-1]) > resumed_at)
-    assert not [it for it in again.files.read("ticks").split() if paused_at < float(it) < resumed_at]
+    assert not [
+        it for it in again.files.read("ticks").split() if paused_at < float(it) < resumed_at
+    ]
 
 
 def test_at_its_timeout_it_ends_or_pauses_however_busy_it_is(sandbox):
@@ -239,6 +253,20 @@ def test_at_its_timeout_it_ends_or_pauses_however_busy_it_is(sandbox):
         lasting.set_timeout(0)
         eventually(lambda: lasting.get_info().state == "paused")
         assert lasting.run_code("x").text == "1"
+
+
+def test_an_open_watch_does_not_resume_a_paused_sandbox():
+    async def main():
+        lifecycle = {"on_timeout": "pause", "auto_resume": True}
+        async with await AsyncSandbox.create(lifecycle=lifecycle) as sandbox:
+            ended = asyncio.Queue()
+            await sandbox.files.watch_dir("/tmp", print, on_exit=ended.put_nowait)
+            await sandbox.commands.run("true")
+            await sandbox.pause()
+            assert "paused" in str(await asyncio.wait_for(ended.get(), 20))
+            assert (await sandbox.get_info()).state == "paused"
+
+    asyncio.run(main())
 
 
 def test_listing_by_metadata_a_page_at_a_time():
@@ -278,6 +306,9 @@ def test_the_async_client():
             await sandbox.commands.run("cat a.txt", on_stdout=printed.append)
             assert printed == ["text"]
             assert (await sandbox.run_code("open('a.txt').read()")).text == "text"
+            # More than a sandbox may have at once, so each has to end with its stream.
+            for _ in range(20):
+                await (await sandbox.files.watch_dir("/tmp", changes.put_nowait)).stop()
             sleeping = await sandbox.commands.run("sleep 100", background=True)
         with pytest.raises(e2b.TimeoutException, match="killed"):
             await sleeping.wait()

@@ -91,7 +91,11 @@ def test_a_cells_messages_come_in_jupyters_order(channels, key):
         *("status", "execute_input", "stream", "display_data", "execute_result"),
         *("execute_reply", "status"),
     ]
-    assert messages[4]["content"] == {"data": {"text/plain": "3"}, "metadata": {}, "execution_count": 1}
+    assert messages[4]["content"] == {
+        "data": {"text/plain": "3"},
+        "metadata": {},
+        "execution_count": 1,
+    }
 
 
 def test_the_socket_needs_the_token_and_says_why_it_closes(channels, url, key):

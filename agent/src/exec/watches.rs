@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use emberd_proto::api::{Change, Failure, FailureKind};
+use emberd_proto::api::{Change, Failure, FailureKind, MAX_AWAITED_CHANGES};
 use emberd_proto::codec::{self, Encode};
 use rustix::process::RawPid;
 use tokio::time::timeout;
@@ -50,7 +50,11 @@ impl Watches {
     /// A watch that fails has ended.
     pub(crate) async fn take(&self, number: u64, wait: bool) -> Result<Vec<Change>, Failure> {
         let watch = lock(&self.0).get(&number).cloned().ok_or_else(|| unknown(number))?;
-        watch.ask(&TakeChanges { wait }).await.inspect_err(|_| drop(lock(&self.0).remove(&number)))
+        let taken = watch.ask(&TakeChanges { wait }).await.and_then(|changes| {
+            let is_valid = !wait || changes.len() <= MAX_AWAITED_CHANGES;
+            is_valid.then_some(changes).ok_or_else(worker::interfered_with)
+        });
+        taken.inspect_err(|_| drop(lock(&self.0).remove(&number)))
     }
 
     /// Returns the worker's id if it is waiting for a change, and so would not notice.

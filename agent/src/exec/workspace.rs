@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -114,7 +115,7 @@ pub(crate) async fn perform(
         }
         WorkspaceOperation::Watch(operation) => {
             watchdog::prepare_for_worker(&sandbox, memory_bytes)?;
-            report.changes = watch(factory, &sandbox, operation).await?;
+            report.changes = watch(factory, &sandbox, operation, replies).await?;
         }
         WorkspaceOperation::Measure => report.measurement = Some(sandbox.measure()?),
         WorkspaceOperation::CheckForWork => {
@@ -137,7 +138,13 @@ async fn watch(
     factory: &Factory,
     sandbox: &Sandbox,
     operation: WatchOperation,
+    replies: &Replies,
 ) -> Result<Vec<Change>> {
+    let stop = |watch| {
+        let waiting = sandbox.watches.stop(watch)?;
+        waiting.inspect(|&pid| sandbox.send_signals(Kill::Process { pid, signal: libc::SIGKILL }));
+        anyhow::Ok(())
+    };
     match operation {
         WatchOperation::Start { watch, path, recursive } => {
             let worker = {
@@ -147,13 +154,13 @@ async fn watch(
             sandbox.watches.start(watch, worker, path, recursive).await?;
         }
         WatchOperation::Take { watch, wait } => {
-            return Ok(sandbox.watches.take(watch, wait).await?);
-        }
-        WatchOperation::Stop { watch } => {
-            if let Some(pid) = sandbox.watches.stop(watch)? {
-                sandbox.send_signals(Kill::Process { pid, signal: libc::SIGKILL });
+            let mut take = pin!(sandbox.watches.take(watch, wait));
+            tokio::select! {
+                changes = &mut take => return Ok(changes?),
+                () = replies.closed(), if wait => stop(watch)?,
             }
         }
+        WatchOperation::Stop { watch } => stop(watch)?,
     }
     Ok(Vec::new())
 }

@@ -88,7 +88,11 @@ impl Node {
         let answer = match &self.replicas {
             Some(replicas) if !matches!(request, Request::Run(_)) => {
                 let router = Router { service: &self.service, replicas, caller };
-                Box::pin(router.serve(request, streams, &mut record)).await
+                // Another replica knows the caller only by name, and a connection may outlast its key.
+                match self.service.renew(caller) {
+                    Ok(_) => Box::pin(router.serve(request, streams, &mut record)).await,
+                    Err(failure) => Err(failure),
+                }
             }
             _ => self.service.dispatch(caller, request, streams, &mut record).await,
         };

@@ -7,6 +7,8 @@ use std::time::SystemTime;
 
 use crate::codec::{Decode, Encode};
 
+pub const MAX_AWAITED_CHANGES: usize = 256;
+
 records! {
     /// Describes what a link leads to, or with `no_follow` the link itself.
     request StatPath { id: String, path: Vec<u8>, no_follow: bool }
@@ -38,7 +40,8 @@ records! {
     /// Begins to note the changes in a folder.
     request StartWatch { id: String, path: Vec<u8>, recursive: bool }
 
-    /// Takes the changes since the last call. With `wait`, it waits a while for the first.
+    /// Takes the changes since the last call. With `wait`, it waits a while for the first and takes
+    /// at most [`MAX_AWAITED_CHANGES`], and cancelling it stops the watch.
     request TakeChanges { id: String, watch_id: u64, wait: bool }
 
     request StopWatch { id: String, watch_id: u64 }

@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use emberd_proto::api::{Change, ChangeKind};
+use emberd_proto::api::{Change, ChangeKind, MAX_AWAITED_CHANGES};
 use emberd_proto::codec;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
@@ -70,8 +70,10 @@ pub(super) fn run(path: &[u8], is_recursive: bool, mut agent: &UnixStream) -> io
                 poll(&mut [PollFd::new(&watch.inotify, PollFlags::IN)], most.as_ref())?;
                 watch.collect()?;
             }
-            watch.bytes = 0;
-            FromWorker::Changes(std::mem::take(&mut watch.changes)).send(agent)?;
+            let most = if wait { MAX_AWAITED_CHANGES } else { usize::MAX };
+            let taken: Vec<_> = watch.changes.drain(..most.min(watch.changes.len())).collect();
+            watch.bytes -= taken.iter().map(size_in_frame).sum::<usize>();
+            FromWorker::Changes(taken).send(agent)?;
         }
     }
 }
@@ -175,12 +177,16 @@ impl Watch {
         let name = name.as_os_str().as_bytes().to_vec();
         // A file that is written bit by bit counts once.
         let repeated = self.changes.pop_if(|last| last.kind == kind && last.name == name);
-        if repeated.is_none() {
-            self.bytes += 32 + name.len() + entry.as_ref().map_or(0, fs::size_in_frame);
-        }
-        self.changes.push(Change { name, kind, entry });
+        self.bytes -= repeated.as_ref().map_or(0, size_in_frame);
+        let change = Change { name, kind, entry };
+        self.bytes += size_in_frame(&change);
+        self.changes.push(change);
         if self.bytes > MAX_FRAME { Err(overflow()) } else { Ok(()) }
     }
+}
+
+fn size_in_frame(change: &Change) -> usize {
+    32 + change.name.len() + change.entry.as_ref().map_or(0, fs::size_in_frame)
 }
 
 fn overflow() -> io::Error {

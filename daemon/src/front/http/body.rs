@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
 use super::error::{ApiError, Result};
-use super::stream::{PacedByClient, Spooled};
+use super::stream::{PacedByClient, Detached};
 use super::timeouts::STALL_TIME;
 use crate::fair_semaphore::FairPermit;
 use crate::front::json;
@@ -118,7 +118,7 @@ pub(super) async fn buffer(
     let response = next.run(Request::from_parts(parts, whole.into())).await;
     let is_small =
         response.body().size_hint().exact().is_some_and(|it| it <= spool::IN_MEMORY as u64);
-    if is_small || response.extensions().get::<Spooled>().is_some() {
+    if is_small || response.extensions().get::<Detached>().is_some() {
         return Ok(response);
     }
     // The work goes on while the response streams, and so keeps the request.

@@ -26,9 +26,9 @@ pub(super) fn accepted(headers: &HeaderMap, offered: &[&'static str]) -> Option<
     names.find_map(|name| offered.iter().copied().find(|it| it.eq_ignore_ascii_case(name.trim())))
 }
 
-/// Marks a response that is whole, and waits in a spool.
+/// Marks a response that holds nothing of its request, such as one that waits whole in a spool.
 #[derive(Clone)]
-pub(super) struct Spooled;
+pub(super) struct Detached;
 
 /// Marks a streamed response whose work should go no faster than its client reads.
 #[derive(Clone)]
@@ -42,7 +42,7 @@ pub(super) async fn json(
     let text = json::render(owner, value, ["", ""]).await?;
     let length = text.size().to_string();
     let headers = [(header::CONTENT_TYPE, JSON), (header::CONTENT_LENGTH, &length)];
-    Ok((headers, Extension(Spooled), Body::from_stream(stream::iter(text.chunks())))
+    Ok((headers, Extension(Detached), Body::from_stream(stream::iter(text.chunks())))
         .into_response())
 }
 

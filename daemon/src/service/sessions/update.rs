@@ -4,10 +4,11 @@
 use std::time::{Duration, SystemTime};
 
 use emberd_proto::api::{Failure, FailureKind, SessionInfo, UpdateSession};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::idle::LONGEST_IDLE;
-use super::session::Session;
+use super::session::{Session, SessionState};
 use crate::sandbox::cancelled;
 
 /// For all of a session's names and values.
@@ -17,11 +18,12 @@ const FREEZE_CHECK: Duration = Duration::from_millis(2);
 
 pub(super) fn check_labels(labels: &[(String, String)]) -> Result<(), Failure> {
     let bytes: usize = labels.iter().map(|(name, value)| name.len() + value.len()).sum();
-    if labels.len() <= MAX_LABELS && bytes <= MAX_LABEL_BYTES {
-        return Ok(());
-    }
+    (labels.len() <= MAX_LABELS && bytes <= MAX_LABEL_BYTES).then_some(()).ok_or_else(too_many_labels)
+}
+
+fn too_many_labels() -> Failure {
     let message = format!("a session may have up to {MAX_LABELS} labels, of 16 KiB in all");
-    Err(Failure::new(FailureKind::TooLarge, message))
+    Failure::new(FailureKind::TooLarge, message)
 }
 
 pub(super) fn check_lifetime(lifetime: Option<Duration>) -> Result<(), Failure> {
@@ -42,17 +44,22 @@ impl Session {
         cancel: &CancellationToken,
     ) -> Result<SessionInfo, Failure> {
         check_lifetime(update.lifetime)?;
+        if update.labels.len() > MAX_LABELS {
+            return Err(too_many_labels());
+        }
+        let is_to_freeze = update.suspended == Some(true);
         self.apply(update)?;
         self.woken.notify_one();
         loop {
+            // Nothing is being frozen or thawed while this is held.
+            let slot = self.slot.lock().await;
             let info = self.info();
+            drop(slot);
             if info.ended.is_some() {
                 return Err(self.ended_failure());
-            } else if !info.is_suspended {
-                return Ok(info);
-            } else if info.is_paused {
-                // Held until the freeze is complete.
-                drop(self.slot.lock().await);
+            } else if is_to_freeze && !info.is_suspended {
+                return Err(Failure::new(FailureKind::Busy, "another request has resumed the session"));
+            } else if !is_to_freeze || info.is_paused {
                 return Ok(info);
             }
             let waited = cancel.run_until_cancelled(tokio::time::sleep(FREEZE_CHECK)).await;
@@ -61,7 +68,7 @@ impl Session {
     }
 
     fn apply(&self, update: UpdateSession) -> Result<(), Failure> {
-        let info = &mut self.state.lock().info;
+        let SessionState { info, last_used, .. } = &mut *self.state.lock();
         if info.is_suspended && update.suspended == Some(true) {
             return Err(suspended());
         }
@@ -71,7 +78,7 @@ impl Session {
             labels.extend(value.map(|value| (name, value)));
             check_labels(&labels)?;
         }
-        info.labels = labels;
+        (info.labels, info.last_used, *last_used) = (labels, SystemTime::now(), Instant::now());
         if let Some(lifetime) = update.lifetime {
             let kept = info.ends_at.filter(|_| update.only_extend && !info.is_suspended);
             info.ends_at = kept.max(Some(SystemTime::now() + lifetime));

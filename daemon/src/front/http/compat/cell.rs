@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use emberd_proto::api::{
-    Cell, CellContext, CellOutcome, ErrorInfo, Event, Failure, Limit, Representation, State,
+    Cell, CellContext, CellOutcome, ErrorInfo, Event, Failure, FailureKind, Limit, Representation, State,
     Status, Step,
 };
 use serde_json::value::{RawValue, to_raw_value};
@@ -44,10 +44,11 @@ pub(super) async fn restart(
     let context = context.map(|context| CellContext { cwd: String::new(), ..context });
     let cell = Cell { code: "%restart".into(), context, ..in_session(requester, id) };
     let ended = requester.api.ask(cell).await?;
-    match ended.outcome.error.filter(|_| ended.state == State::Kept) {
-        Some(error) => Err(Failure::internal(format!("cannot restart: {}", error.message))),
-        None => Ok(()),
+    if ended.outcome.status == Status::Ok || ended.state != State::Kept {
+        return Ok(());
     }
+    let why = error(ended).map(|it| format!("{}: {}", it.name, it.message)).unwrap_or_default();
+    Err(Failure::new(FailureKind::Conflict, format!("cannot restart the interpreter: {why}")))
 }
 
 impl CellOutput {

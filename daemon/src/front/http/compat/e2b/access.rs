@@ -22,10 +22,13 @@ use crate::front::http::authentication::identify;
 use crate::front::http::compat::query;
 use crate::front::http::error::{ApiError, ErrorBody, Result};
 use crate::front::http::requester::Requester;
-use crate::service::{Caller, Service};
+use crate::service::{Caller, Service, check_id};
 
 /// What E2B calls the sandbox's user.
 pub(super) const USER: &str = "user";
+
+/// A signature may be tried on every session before anyone is known, so that gets one thread at most.
+static SIGNATURE_CHECKS: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 /// The session that a request has shown the token of, and its owner's way to the service.
 pub(super) struct Sandbox {
@@ -77,6 +80,7 @@ pub(super) async fn require_token(
     let (caller, id) = match (offered_token(request.headers()), &signed.signature) {
         (Some(token), _) => holder_of(&node.service, token)?,
         (None, Some(_)) if request.uri().path() == "/files" => {
+            let _turn = SIGNATURE_CHECKS.lock().await;
             signer_of(&node.service, &request, &signed)?
         }
         (None, _) => return Err(unauthorized("this route needs the sandbox's `X-Access-Token`")),
@@ -117,13 +121,17 @@ fn offered_token(headers: &HeaderMap) -> Option<&str> {
 
 fn holder_of(service: &Service, offered: &str) -> Result<(Caller, String)> {
     let id = offered.rsplit_once('~').map_or("", |(id, _)| id);
-    let is_theirs = |caller: &Caller| same(&token(caller, id), offered);
+    let is_theirs = |caller: &Caller| check_id(id).is_ok() && same(&token(caller, id), offered);
     let caller = service.callers().into_iter().find(is_theirs);
     Ok((caller.ok_or_else(|| unauthorized("the sandbox's token is not valid"))?, id.into()))
 }
 
 /// A signed URL names its sandbox only where its host does. Otherwise each of this replica's is tried.
 fn signer_of(service: &Service, request: &Request, url: &SignedQuery) -> Result<(Caller, String)> {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::MAX).as_secs();
+    if url.signature_expiration.is_some_and(|at| at < now) {
+        return Err(unauthorized("signature is already expired"));
+    }
     let operation = if request.method() == Method::POST { "write" } else { "read" };
     let expiry = url.signature_expiration.map(|at| format!(":{at}")).unwrap_or_default();
     let prefix = Sha256::new_with_prefix(format!("{}:{operation}:{}:", url.path, url.username));
@@ -134,18 +142,14 @@ fn signer_of(service: &Service, request: &Request, url: &SignedQuery) -> Result<
     };
     let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok());
     let named = host.and_then(|host| host.split('.').next()?.strip_prefix("49983-"));
+    let named = named.filter(|id| check_id(id).is_ok());
     let found = service.callers().into_iter().find_map(|caller| {
         let mut ids =
             named.map_or_else(|| service.sessions().ids(caller.owner()), |id| vec![session_id(id)]);
         let id = ids.swap_remove(ids.iter().position(|id| is_signer(&caller, id))?);
         Some((caller, id))
     });
-    let found = found.ok_or_else(|| unauthorized("invalid signature"))?;
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::MAX).as_secs();
-    if url.signature_expiration.is_some_and(|at| at < now) {
-        return Err(unauthorized("signature is already expired"));
-    }
-    Ok(found)
+    found.ok_or_else(|| unauthorized("invalid signature"))
 }
 
 fn same(expected: &str, offered: &str) -> bool {

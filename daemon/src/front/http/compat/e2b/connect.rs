@@ -18,7 +18,7 @@ use tokio_util::codec::LengthDelimitedCodec;
 
 use super::errors;
 use crate::front::http::error::{ApiError, Result};
-use crate::front::http::stream::PacedByClient;
+use crate::front::http::stream::Detached;
 use crate::front::json;
 
 pub(super) const STREAM: &str = "application/connect+json";
@@ -93,5 +93,5 @@ pub(super) fn respond(
         }
     });
     let headers = [(header::CONTENT_TYPE.as_str(), STREAM), ("x-accel-buffering", "no")];
-    (headers, Extension(PacedByClient), Body::from_stream(pieces.map(io::Result::Ok))).into_response()
+    (headers, Extension(Detached), Body::from_stream(pieces.map(io::Result::Ok))).into_response()
 }

@@ -20,6 +20,8 @@ pub(super) const CONTEXT: &str = "e2b.context.";
 pub(super) const PAUSED_WITH: &str = "e2b.paused_with";
 /// The same, for a pause at the timeout.
 pub(super) const TIMES_OUT_WITH: &str = "e2b.times_out_with";
+/// The digest of the key that its creation had.
+pub(super) const IDEMPOTENCY_KEY: &str = "e2b.idempotency_key";
 
 /// Clients choose their features by it.
 const ENVD_VERSION: &str = "0.6.4";
@@ -36,7 +38,7 @@ pub(super) fn labelled<'a>(
 }
 
 pub(super) fn state(session: &SessionInfo) -> &'static str {
-    if session.is_suspended { "paused" } else { "running" }
+    if session.is_suspended && session.is_paused { "paused" } else { "running" }
 }
 
 /// Its processors, rounded up, and the bytes of its disk.

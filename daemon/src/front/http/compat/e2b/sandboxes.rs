@@ -7,7 +7,7 @@ use axum::Json;
 use axum::extract::Path;
 use axum::http::{HeaderMap, StatusCode, Uri};
 use emberd_proto::api::{
-    CreateSession, DescribeProfile, Failure, FailureKind, GetSession, ListCommands, MeasureSession,
+    CreateSession, DescribeProfile, Failure, FailureKind, GetSession, ListCommands, ListSessions, MeasureSession,
     RemoveSession, SessionInfo, SessionOptions, SignalCommand, UpdateSession,
 };
 use serde::Deserialize;
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::access::session_id;
-use super::description::{self, METADATA, PAUSED_WITH, TEMPLATE, TIMES_OUT_WITH, with_token};
+use super::description::{self, IDEMPOTENCY_KEY, METADATA, PAUSED_WITH, TEMPLATE, TIMES_OUT_WITH, with_token};
 use super::errors::unsupported;
 use crate::front::http::body::JsonBody;
 use crate::front::http::compat::{cell, label, query};
@@ -92,14 +92,18 @@ pub(super) async fn create(
     let profile =
         (is_profile || !USUAL_TEMPLATES.contains(&&*new.template)).then(|| new.template.clone());
     new.check_support(&requester, profile.clone()).await?;
-    let options = new.into_options(profile)?;
-    // A second request with the same key then finds the first one's session.
-    let id = headers.get("idempotency-key").map(|key| hex::encode(&Sha256::digest(key)[..16]));
-    let session = match (requester.api.ask(CreateSession { id: id.clone(), options }).await, id) {
-        (Err(failure), Some(id)) if failure.kind == FailureKind::Conflict => {
-            requester.api.ask(GetSession { id }).await?
-        }
-        (created, _) => created?,
+    let mut options = new.into_options(profile)?;
+    let mut earlier = None;
+    if let Some(key) = headers.get("idempotency-key") {
+        let mark = (IDEMPOTENCY_KEY.to_owned(), hex::encode(Sha256::digest(key)));
+        let sessions = requester.api.ask(ListSessions::default()).await?.sessions;
+        // One that has no idle timeout yet is still waiting for its sandbox, and may never get it.
+        earlier = sessions.into_iter().find(|it| it.labels.contains(&mark) && !it.idle_timeout.is_zero());
+        options.labels.push(mark);
+    }
+    let session = match earlier {
+        Some(session) => session,
+        None => requester.api.ask(CreateSession { id: None, options }).await?,
     };
     Ok((StatusCode::CREATED, Json(with_token(&session, &requester))))
 }
@@ -185,11 +189,11 @@ pub(super) async fn pause(
     Path(id): Path<String>,
     JsonBody(Change { memory, .. }): JsonBody<Change>,
 ) -> Result<StatusCode> {
-    let labels = vec![(
-        PAUSED_WITH.into(),
-        Some(if memory == Some(false) { "files" } else { "memory" }.into()),
-    )];
-    let id = session_id(&id);
+    let (id, kept) = (session_id(&id), if memory == Some(false) { "files" } else { "memory" });
+    if memory == Some(false) && requester.api.ask(GetSession { id: id.clone() }).await?.resume_on_use {
+        return Err(Failure::invalid("a sandbox that resumes by itself has to keep its memory").into());
+    }
+    let labels = vec![(PAUSED_WITH.into(), Some(kept.into()))];
     requester
         .api
         .ask(UpdateSession { id, suspended: Some(true), labels, ..UpdateSession::default() })

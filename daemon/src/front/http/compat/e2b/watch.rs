@@ -56,6 +56,8 @@ struct Streamed {
     api: Arc<dyn Api>,
     id: String,
     watch_id: u64,
+    /// A take that is cancelled stops it. Another request could resume a paused sandbox.
+    is_between_takes: bool,
 }
 
 async fn start(Sandbox { id, requester }: &Sandbox, request: &WatchRequest) -> Result<u64> {
@@ -68,10 +70,12 @@ pub(super) async fn stream(
     Enveloped(request): Enveloped<WatchRequest>,
 ) -> Result<Response> {
     let (watch_id, with_entries) = (start(&sandbox, &request).await?, request.include_entry);
-    let watch = Streamed { api: sandbox.requester.api, id: sandbox.id, watch_id };
-    let batches = try_unfold(watch, move |watch| async move {
-        let taken =
-            watch.api.ask(TakeChanges { id: watch.id.clone(), watch_id, wait: true }).await?;
+    let watch = Streamed { api: sandbox.requester.api, id: sandbox.id, watch_id, is_between_takes: true };
+    let batches = try_unfold(watch, move |mut watch| async move {
+        let take = TakeChanges { id: watch.id.clone(), watch_id, wait: true };
+        watch.is_between_takes = false;
+        let taken = watch.api.ask(take).await?;
+        watch.is_between_takes = true;
         let message =
             move |change| Ok(json!({"filesystem": FilesystemEvent::new(change, with_entries)}));
         Ok::<_, ApiError>(Some((iter(taken.changes).map(message), watch)))
@@ -134,6 +138,8 @@ impl Drop for Streamed {
     fn drop(&mut self) {
         let stop = StopWatch { id: std::mem::take(&mut self.id), watch_id: self.watch_id };
         let api = self.api.clone();
-        tokio::spawn(async move { api.ask(stop).await });
+        if self.is_between_takes {
+            tokio::spawn(async move { api.ask(stop).await });
+        }
     }
 }

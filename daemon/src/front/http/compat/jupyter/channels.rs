@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::messages::{self, Message, Request};
-use crate::fair_semaphore::FairSemaphore;
+use crate::fair_semaphore::{FairPermit, FairSemaphore};
 use crate::front::http::compat::cell::{self, CellOutput, Piece};
 use crate::front::http::error::Result;
 use crate::front::http::requester::Requester;
@@ -27,6 +27,8 @@ const MAX_BYTES: usize = 1 << 20;
 const LEAST_COST: usize = 1 << 10;
 
 static SOCKETS: LazyLock<FairSemaphore> = LazyLock::new(|| FairSemaphore::new(MAX_SOCKETS));
+/// The mebibytes that all sockets' buffers may have, beyond the first of each.
+static BUFFERS: LazyLock<FairSemaphore> = LazyLock::new(|| FairSemaphore::new(512));
 
 type Queued = (Request, OwnedSemaphorePermit);
 
@@ -34,7 +36,13 @@ struct Connection {
     requester: Requester,
     id: String,
     profile: String,
-    sink: Mutex<SplitSink<WebSocket, ws::Message>>,
+    writer: Mutex<Writer>,
+}
+
+struct Writer {
+    sink: SplitSink<WebSocket, ws::Message>,
+    /// The socket's buffer stays as large as its largest message. These are for its mebibytes.
+    permits: Vec<FairPermit>,
 }
 
 pub(super) async fn open(
@@ -53,7 +61,7 @@ pub(super) async fn open(
         upgrade.read_buffer_size(8 << 10).max_frame_size(MAX_BYTES).max_message_size(MAX_BYTES);
     Ok(upgrade.on_upgrade(async move |socket| {
         let (sink, stream) = socket.split();
-        let connection = Connection { requester, id, profile, sink: sink.into() };
+        let connection = Connection { requester, id, profile, writer: Writer { sink, permits: Vec::new() }.into() };
         let (queue, queued) = mpsc::unbounded_channel();
         tokio::join!(connection.receive(stream, queue), connection.serve(queued));
         drop(permit);
@@ -71,7 +79,11 @@ impl Connection {
         let reason = loop {
             let bytes = match stream.next().await {
                 None | Some(Ok(ws::Message::Close(_))) => break String::new(),
-                Some(Ok(ws::Message::Ping(_) | ws::Message::Pong(_))) => continue,
+                Some(Ok(ws::Message::Ping(_) | ws::Message::Pong(_))) => {
+                    // Or the answers to a client that does not read would pile up.
+                    let _ = self.writer.lock().await.sink.flush().await;
+                    continue;
+                }
                 Some(Ok(message)) => message.into_data(),
                 Some(Err(error)) => break error.to_string(),
             };
@@ -90,12 +102,7 @@ impl Connection {
             };
             let _ = queue.send((request, permit));
         };
-        let code = if reason.is_empty() { close_code::NORMAL } else { close_code::POLICY };
-        // A frame that closes has room for 123 bytes.
-        let reason = reason[..reason.floor_char_boundary(120)].into();
-        let mut sink = self.sink.lock().await;
-        let _ = sink.send(ws::Message::Close(Some(CloseFrame { code, reason }))).await;
-        let _ = sink.close().await;
+        self.writer.lock().await.close(&reason).await;
     }
 
     /// As in Jupyter, what has been sent still runs when its client has left.
@@ -194,7 +201,24 @@ impl Connection {
     async fn send(&self, request: &Request, message: Message) {
         let text = message.encode(request, &self.id);
         drop(message);
+        let mut writer = self.writer.lock().await;
+        while writer.permits.len() < text.len() >> 20 {
+            match BUFFERS.try_take(self.requester.owner(), 1) {
+                Some(permit) => writer.permits.push(permit),
+                None => return writer.close("large messages fill this key's buffers; close some sockets").await,
+            }
+        }
         // A client that has left misses it.
-        let _ = self.sink.lock().await.send(ws::Message::text(text)).await;
+        let _ = writer.sink.send(ws::Message::text(text)).await;
+    }
+}
+
+impl Writer {
+    async fn close(&mut self, reason: &str) {
+        let code = if reason.is_empty() { close_code::NORMAL } else { close_code::POLICY };
+        // A frame that closes has room for 123 bytes.
+        let reason = reason[..reason.floor_char_boundary(120)].into();
+        let _ = self.sink.send(ws::Message::Close(Some(CloseFrame { code, reason }))).await;
+        let _ = self.sink.close().await;
     }
 }
