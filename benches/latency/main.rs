@@ -126,7 +126,8 @@ fn measure_sessions(suite: &mut Suite, setup: &Setup, daemon: &Server) -> Result
         Ok(vec![("", ours), ("ipykernel", baselines::new_kernel(setup, print)?)])
     })?;
     suite.sample("E2B", APART, || {
-        let e2b = |has_client| settled(daemon, sdk::e2b(setup, daemon.address(), has_client, print)?);
+        let e2b =
+            |has_client| settled(daemon, sdk::e2b(setup, daemon.address(), has_client, print)?);
         Ok(vec![("", e2b(false)?), ("with its client", e2b(true)?)])
     })?;
     suite.sample("chart", APART, || {

@@ -40,7 +40,12 @@ pub fn call(
 }
 
 /// A new sandbox and its first cell through E2B's client, or only that client's requests.
-pub fn e2b(setup: &Setup, address: SocketAddr, has_client: bool, snippet: &Snippet) -> Result<Subject> {
+pub fn e2b(
+    setup: &Setup,
+    address: SocketAddr,
+    has_client: bool,
+    snippet: &Snippet,
+) -> Result<Subject> {
     let runner = if has_client { "e2b" } else { "e2b-requests" };
     peer::start(setup, &[runner, &address.to_string()], snippet.into())
 }

@@ -39,7 +39,7 @@ def e2b_environment(tmp_path_factory):
 
 
 def use_wildcard_domain(patch, folder):
-    """That version speaks only to https://PORT-ID.DOMAIN, so it gets a TLS proxy and wildcard DNS."""
+    """That version speaks only to https://PORT-ID.DOMAIN, so it gets a TLS proxy and names."""
     certificate, private_key = folder / "certificate.pem", folder / "key.pem"
     request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=proxy"]
     request += ["-addext", f"subjectAltName=DNS:*.{DOMAIN}"]

@@ -23,7 +23,7 @@ def test_a_warning_does_not_fail_a_node_and_an_exception_does(run):
 
 
 def test_a_template_has_jinja(run):
-    code = "def main():\n    import jinja2\n    return jinja2.Template('{{ a }}!').render(a=1)\nprint(main())"
+    code = "if True:\n    import jinja2\nprint(jinja2.Template('{{ a }}!').render(a=1))"
     assert run(code).json()["data"] == {"stdout": "1!\n", "error": ""}
 
 

@@ -181,5 +181,8 @@ fn an_e2b_sandbox_is_one_and_the_same_through_every_replica() {
     let pause = |key| with_key(&second, key).post(&format!("/sandboxes/{id}/pause"), &json!({}));
     assert_eq!(["blue", "red", "red"].map(|key| pause(key).status), [404, 204, 409]);
     assert_eq!(with_token(&third).get("/health").status, 502);
-    assert_eq!(with_key(&third, "red").send("DELETE", &format!("/sandboxes/{id}"), b"").status, 204);
+    assert_eq!(
+        with_key(&third, "red").send("DELETE", &format!("/sandboxes/{id}"), b"").status,
+        204
+    );
 }

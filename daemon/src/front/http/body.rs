@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
 use super::error::{ApiError, Result};
-use super::stream::{PacedByClient, Detached};
+use super::stream::{Detached, PacedByClient};
 use super::timeouts::STALL_TIME;
 use crate::fair_semaphore::FairPermit;
 use crate::front::json;

@@ -18,7 +18,9 @@ const FREEZE_CHECK: Duration = Duration::from_millis(2);
 
 pub(super) fn check_labels(labels: &[(String, String)]) -> Result<(), Failure> {
     let bytes: usize = labels.iter().map(|(name, value)| name.len() + value.len()).sum();
-    (labels.len() <= MAX_LABELS && bytes <= MAX_LABEL_BYTES).then_some(()).ok_or_else(too_many_labels)
+    (labels.len() <= MAX_LABELS && bytes <= MAX_LABEL_BYTES)
+        .then_some(())
+        .ok_or_else(too_many_labels)
 }
 
 fn too_many_labels() -> Failure {
@@ -58,7 +60,10 @@ impl Session {
             if info.ended.is_some() {
                 return Err(self.ended_failure());
             } else if is_to_freeze && !info.is_suspended {
-                return Err(Failure::new(FailureKind::Busy, "another request has resumed the session"));
+                return Err(Failure::new(
+                    FailureKind::Busy,
+                    "another request has resumed the session",
+                ));
             } else if !is_to_freeze || info.is_paused {
                 return Ok(info);
             }

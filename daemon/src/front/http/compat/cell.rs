@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use emberd_proto::api::{
-    Cell, CellContext, CellOutcome, ErrorInfo, Event, Failure, FailureKind, Limit, Representation, State,
-    Status, Step,
+    Cell, CellContext, CellOutcome, ErrorInfo, Event, Failure, FailureKind, Limit, Representation,
+    State, Status, Step,
 };
 use serde_json::value::{RawValue, to_raw_value};
 

@@ -69,7 +69,8 @@ fn classify(status: StatusCode, error: &ErrorBody) -> (StatusCode, &'static str,
     let (status, code) = match (status.as_u16(), error.errno()) {
         // What is missing inside a session has an errno, so these are about the session itself.
         (404 | 410, None) => {
-            let why = format!("the sandbox was killed or reached its end of life ({})", error.text());
+            let why =
+                format!("the sandbox was killed or reached its end of life ({})", error.text());
             return not_running(&why);
         }
         (_, Some("EHOSTDOWN")) => return not_running("it is paused"),

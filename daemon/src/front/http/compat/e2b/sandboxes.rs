@@ -7,8 +7,8 @@ use axum::Json;
 use axum::extract::Path;
 use axum::http::{HeaderMap, StatusCode, Uri};
 use emberd_proto::api::{
-    CreateSession, DescribeProfile, Failure, FailureKind, GetSession, ListCommands, ListSessions, MeasureSession,
-    RemoveSession, SessionInfo, SessionOptions, SignalCommand, UpdateSession,
+    CreateSession, DescribeProfile, Failure, FailureKind, GetSession, ListCommands, ListSessions,
+    MeasureSession, RemoveSession, SessionInfo, SessionOptions, SignalCommand, UpdateSession,
 };
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -16,7 +16,9 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::access::session_id;
-use super::description::{self, IDEMPOTENCY_KEY, METADATA, PAUSED_WITH, TEMPLATE, TIMES_OUT_WITH, with_token};
+use super::description::{
+    self, IDEMPOTENCY_KEY, METADATA, PAUSED_WITH, TEMPLATE, TIMES_OUT_WITH, with_token,
+};
 use super::errors::unsupported;
 use crate::front::http::body::JsonBody;
 use crate::front::http::compat::{cell, label, query};
@@ -98,7 +100,8 @@ pub(super) async fn create(
         let mark = (IDEMPOTENCY_KEY.to_owned(), hex::encode(Sha256::digest(key)));
         let sessions = requester.api.ask(ListSessions::default()).await?.sessions;
         // One that has no idle timeout yet is still waiting for its sandbox, and may never get it.
-        earlier = sessions.into_iter().find(|it| it.labels.contains(&mark) && !it.idle_timeout.is_zero());
+        earlier =
+            sessions.into_iter().find(|it| it.labels.contains(&mark) && !it.idle_timeout.is_zero());
         options.labels.push(mark);
     }
     let session = match earlier {
@@ -190,8 +193,12 @@ pub(super) async fn pause(
     JsonBody(Change { memory, .. }): JsonBody<Change>,
 ) -> Result<StatusCode> {
     let (id, kept) = (session_id(&id), if memory == Some(false) { "files" } else { "memory" });
-    if memory == Some(false) && requester.api.ask(GetSession { id: id.clone() }).await?.resume_on_use {
-        return Err(Failure::invalid("a sandbox that resumes by itself has to keep its memory").into());
+    if memory == Some(false)
+        && requester.api.ask(GetSession { id: id.clone() }).await?.resume_on_use
+    {
+        return Err(
+            Failure::invalid("a sandbox that resumes by itself has to keep its memory").into()
+        );
     }
     let labels = vec![(PAUSED_WITH.into(), Some(kept.into()))];
     requester

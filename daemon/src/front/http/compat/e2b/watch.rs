@@ -70,7 +70,8 @@ pub(super) async fn stream(
     Enveloped(request): Enveloped<WatchRequest>,
 ) -> Result<Response> {
     let (watch_id, with_entries) = (start(&sandbox, &request).await?, request.include_entry);
-    let watch = Streamed { api: sandbox.requester.api, id: sandbox.id, watch_id, is_between_takes: true };
+    let watch =
+        Streamed { api: sandbox.requester.api, id: sandbox.id, watch_id, is_between_takes: true };
     let batches = try_unfold(watch, move |mut watch| async move {
         let take = TakeChanges { id: watch.id.clone(), watch_id, wait: true };
         watch.is_between_takes = false;

@@ -61,7 +61,12 @@ pub(super) async fn open(
         upgrade.read_buffer_size(8 << 10).max_frame_size(MAX_BYTES).max_message_size(MAX_BYTES);
     Ok(upgrade.on_upgrade(async move |socket| {
         let (sink, stream) = socket.split();
-        let connection = Connection { requester, id, profile, writer: Writer { sink, permits: Vec::new() }.into() };
+        let connection = Connection {
+            requester,
+            id,
+            profile,
+            writer: Writer { sink, permits: Vec::new() }.into(),
+        };
         let (queue, queued) = mpsc::unbounded_channel();
         tokio::join!(connection.receive(stream, queue), connection.serve(queued));
         drop(permit);
@@ -205,7 +210,11 @@ impl Connection {
         while writer.permits.len() < text.len() >> 20 {
             match BUFFERS.try_take(self.requester.owner(), 1) {
                 Some(permit) => writer.permits.push(permit),
-                None => return writer.close("large messages fill this key's buffers; close some sockets").await,
+                None => {
+                    return writer
+                        .close("large messages fill this key's buffers; close some sockets")
+                        .await;
+                }
             }
         }
         // A client that has left misses it.
