@@ -168,7 +168,7 @@ fn an_e2b_sandbox_is_one_and_the_same_through_every_replica() {
     let new = json!({"templateID": "default", "metadata": {"for": "replicas"}});
     assert_eq!(with_key(&first, "green").post("/v2/sandboxes", &new).status, 403);
     let made = with_key(&first, "red").post("/v2/sandboxes", &new);
-    let made: Value = serde_json::from_str(made.text()).unwrap();
+    let made: Value = serde_json::from_slice(&made.body).unwrap();
     let [id, token] = ["sandboxID", "envdAccessToken"].map(|it| made[it].as_str().unwrap());
     let with_token = |http: &Http| http.header(&format!("X-Access-Token: {token}"));
 

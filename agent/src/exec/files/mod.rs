@@ -67,7 +67,9 @@ impl Stamp {
 fn mark(mut stat: Stat) -> (Stat, Timestamps) {
     stat.st_mtime_nsec ^= 1;
     let time = Timespec { tv_sec: stat.st_mtime, tv_nsec: stat.st_mtime_nsec.cast_signed() };
-    (stat, Timestamps { last_access: time, last_modification: time })
+    // With both times set, a watch on the folder would report a change of mode.
+    let unchanged = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT };
+    (stat, Timestamps { last_access: unchanged, last_modification: time })
 }
 
 fn is(stat: &Stat, kind: FileType) -> bool {

@@ -24,6 +24,7 @@ use super::podman::Podman;
 use super::{Connection, Engine, hardening, trial};
 use crate::runtime::{CgroupLimits, ContainerHandle, ContainerSpec, Runtime};
 
+const PAUSE_ATTEMPTS: u32 = 5;
 const CONNECT_TIME: Duration = Duration::from_mins(1);
 
 pub(super) struct EngineContainer {
@@ -131,11 +132,16 @@ impl EngineContainer {
 #[async_trait]
 impl ContainerHandle for EngineContainer {
     async fn set_paused(&self, paused: bool) -> Result<()> {
-        if paused {
-            Ok(self.api.pause_container(&self.id).await?)
-        } else {
-            Ok(self.api.unpause_container(&self.id).await?)
+        if !paused {
+            return Ok(self.api.unpause_container(&self.id).await?);
         }
+        // On a busy host with cgroup v1, runc gives up on a slow freeze and thaws the container.
+        for _ in 1..PAUSE_ATTEMPTS {
+            if self.api.pause_container(&self.id).await.is_ok() {
+                return Ok(());
+            }
+        }
+        Ok(self.api.pause_container(&self.id).await?)
     }
 
     async fn set_limits(&self, limits: CgroupLimits) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::extract::Request;
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
@@ -60,6 +60,10 @@ fn reword(
 ) -> Response {
     let Some(error) = response.extensions_mut().remove::<ErrorBody>() else { return response };
     let mut reworded = word(response.status(), &error);
+    if !matches!(response.status(), StatusCode::NOT_FOUND | StatusCode::CONFLICT) {
+        // The body may be unread, which ends the connection. Clients would not notice in time.
+        reworded.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
     *reworded.extensions_mut() = std::mem::take(response.extensions_mut());
     reworded
 }
