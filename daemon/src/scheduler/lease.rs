@@ -5,7 +5,7 @@ use std::sync::Arc;
 use emberd_proto::api::Failure;
 
 use super::factory::Factory;
-use super::pool::{self, Pool};
+use super::pool::{self, ContainerId, Pool};
 use crate::environments::Environment;
 use crate::sandbox::Sandbox;
 use crate::types::Owner;
@@ -23,8 +23,17 @@ impl ProfilePool {
 
     /// Takes a sandbox, waiting in the queue if none is free. Safe to cancel.
     pub async fn acquire(&self, owner: &Owner) -> Result<Lease, Failure> {
+        self.acquire_from(owner, None).await
+    }
+
+    /// As [`Self::acquire`], from the `preferred` container if that has a spare or is making one.
+    pub async fn acquire_from(
+        &self,
+        owner: &Owner,
+        preferred: Option<ContainerId>,
+    ) -> Result<Lease, Failure> {
         loop {
-            let lease = Lease(self.0.acquire(owner.clone()).await?);
+            let lease = Lease(self.0.acquire(owner.clone(), preferred).await?);
             // A neighbour in a shared container may have raised an alert. Dropping this retires it.
             if lease.sandbox().taint().is_none() {
                 return Ok(lease);
@@ -36,6 +45,10 @@ impl ProfilePool {
 impl Lease {
     pub fn sandbox(&self) -> &Sandbox {
         &self.0.get().sandbox
+    }
+
+    pub fn container(&self) -> Option<ContainerId> {
+        Some(self.0.container())
     }
 
     /// The packages that the sandbox sees now.

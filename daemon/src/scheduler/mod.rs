@@ -12,5 +12,6 @@ mod quota;
 
 pub use self::admission::{Admission, Admitted, Lane};
 pub use self::lease::{Lease, ProfilePool};
+pub use self::pool::ContainerId;
 pub use self::pools::{Pools, RuntimeStatus, stopping};
 pub use self::quota::{Quota, QuotaPermit};

@@ -96,13 +96,18 @@ impl<L: Lifecycle> Driver<L> {
     pub(super) fn request(
         self: &Arc<Self>,
         owner: Owner,
+        preferred: Option<Id>,
     ) -> (Ticket, oneshot::Receiver<Answer<L>>) {
         let (sender, receiver) = oneshot::channel();
         let mut state = self.state.lock();
         state.last_ticket += 1;
         let ticket = state.last_ticket;
         state.waiters.insert(ticket, sender);
-        self.step(&mut state, Event::Requested(ticket, owner));
+        let event = match preferred {
+            Some(id) => Event::RequestedFrom(ticket, owner, id),
+            None => Event::Requested(ticket, owner),
+        };
+        self.step(&mut state, event);
         (ticket, receiver)
     }
 

@@ -10,6 +10,10 @@ use super::driver::{Answer, Driver};
 use super::machine::{Condition, Event, Id, Ticket};
 use super::{Lifecycle, Owner};
 
+/// Names one of a pool's containers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ContainerId(Id);
+
 /// The use of a sandbox, which goes back to the pool when this is dropped.
 pub struct Lease<L: Lifecycle> {
     driver: Arc<Driver<L>>,
@@ -20,6 +24,10 @@ pub struct Lease<L: Lifecycle> {
 impl<L: Lifecycle> Lease<L> {
     pub fn get(&self) -> &L::Sandbox {
         &self.sandbox
+    }
+
+    pub fn container(&self) -> ContainerId {
+        ContainerId(self.id)
     }
 }
 
@@ -32,9 +40,10 @@ impl<L: Lifecycle> Drop for Lease<L> {
 pub(super) async fn acquire<L: Lifecycle>(
     driver: &Arc<Driver<L>>,
     owner: Owner,
+    preferred: Option<ContainerId>,
 ) -> Result<Lease<L>, Failure> {
     let began = Instant::now();
-    let (ticket, answer) = driver.request(owner);
+    let (ticket, answer) = driver.request(owner, preferred.map(|it| it.0));
     let mut entry = QueueEntry { driver, ticket, answer };
     let (id, sandbox) = (&mut entry.answer).await.map_err(Failure::internal)??;
     driver.metrics.wait_time.record(began.elapsed());

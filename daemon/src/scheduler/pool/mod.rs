@@ -17,7 +17,7 @@ use async_trait::async_trait;
 use emberd_proto::api::{Failure, PoolStatus};
 
 use self::driver::Driver;
-pub use self::lease::Lease;
+pub use self::lease::{ContainerId, Lease};
 use self::machine::Event;
 use crate::config::PoolSettings;
 use crate::types::Owner;
@@ -84,8 +84,13 @@ impl<L: Lifecycle> Pool<L> {
     }
 
     /// Takes a sandbox, waiting in the queue if none is free. Cancel-safe.
-    pub async fn acquire(&self, owner: Owner) -> Result<Lease<L>, Failure> {
-        lease::acquire(&self.driver, owner).await
+    /// It is from the `preferred` container if that has a spare, or is making one.
+    pub async fn acquire(
+        &self,
+        owner: Owner,
+        preferred: Option<ContainerId>,
+    ) -> Result<Lease<L>, Failure> {
+        lease::acquire(&self.driver, owner, preferred).await
     }
 
     pub fn status(&self) -> PoolStatus {

@@ -28,6 +28,19 @@ struct Matching {
 }
 
 impl Machine {
+    /// Serves the requests that prefer one of their owner's containers. One whose container has no
+    /// spare, and is making none, joins the queue.
+    pub(super) fn grant_preferred(&mut self) {
+        for (ticket, owner, id) in std::mem::take(&mut self.preferring) {
+            let own = self.slots.get(&id).filter(|slot| slot.owner.as_ref() == Some(&owner));
+            match own.map(|slot| slot.phase) {
+                Some(Phase::Ready) if !self.must_give_way(&owner) => self.lend(id, ticket, owner),
+                Some(Phase::Recycling) => self.preferring.push((ticket, owner, id)),
+                _ => self.queue.push(ticket, owner, self.clock.now),
+            }
+        }
+    }
+
     /// Hands out the ready containers. Used ones go first, to save the others for any owner.
     pub(super) fn grant(&mut self) {
         if self.queue.len() == 0 {
@@ -41,14 +54,18 @@ impl Machine {
             if self.queue.has(&owner) && self.must_give_way(&owner) {
                 self.retire(id, Reason::Evicted);
             } else if let Some(ticket) = self.queue.pop(&owner, self.clock.now) {
-                let now = self.clock.now;
-                self.slot(id).lease(owner.clone(), now);
-                self.latest = Some(owner);
-                self.unused_losses = Backoff::default();
-                self.actions.push(Action::Grant(ticket, id));
-                self.settle(id);
+                self.lend(id, ticket, owner);
             }
         }
+    }
+
+    fn lend(&mut self, id: Id, ticket: Ticket, owner: Owner) {
+        let now = self.clock.now;
+        self.slot(id).lease(owner.clone(), now);
+        self.latest = Some(owner);
+        self.unused_losses = Backoff::default();
+        self.actions.push(Action::Grant(ticket, id));
+        self.settle(id);
     }
 
     /// Who gets an unused container: whoever holds fewest, unless another's turn is overdue.

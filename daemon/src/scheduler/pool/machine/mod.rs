@@ -46,6 +46,8 @@ pub(super) struct Machine {
     clock: Clock,
     slots: BTreeMap<Id, Slot>,
     queue: Queue,
+    /// Requests that wait for one container's next spare, and are not in the queue. Oldest first.
+    preferring: Vec<(Ticket, Owner, Id)>,
     actions: Vec<Action>,
     /// Who was served last, and so is likeliest to come next.
     latest: Option<Owner>,
@@ -69,6 +71,7 @@ impl Machine {
             clock: Clock::default(),
             slots: BTreeMap::new(),
             queue: Queue::default(),
+            preferring: Vec::new(),
             actions: Vec::new(),
             latest: None,
             start_failure: None,
@@ -98,6 +101,7 @@ impl Machine {
             self.wind_down();
         } else {
             self.expire();
+            self.grant_preferred();
             self.grant();
             if let Some(newcomer) = newcomer {
                 self.bound_queue(&newcomer);
@@ -120,7 +124,7 @@ impl Machine {
 
     pub(super) fn status(&self) -> PoolStatus {
         let mut status = PoolStatus {
-            queued: self.queue.len().try_into().unwrap_or(u32::MAX),
+            queued: (self.queue.len() + self.preferring.len()).try_into().unwrap_or(u32::MAX),
             busy: self.leases(),
             started_total: self.started_total,
             ..PoolStatus::default()
@@ -140,7 +144,11 @@ impl Machine {
     fn record(&mut self, event: Event) {
         match event {
             Event::Requested(ticket, owner) => self.queue.push(ticket, owner, self.clock.now),
-            Event::Cancelled(ticket) => self.queue.remove(ticket),
+            Event::RequestedFrom(ticket, owner, id) => self.preferring.push((ticket, owner, id)),
+            Event::Cancelled(ticket) => {
+                self.queue.remove(ticket);
+                self.preferring.retain(|(other, ..)| *other != ticket);
+            }
             Event::Returned(id, condition) => self.take_back(id, condition),
             Event::Started(id) => {
                 self.slots.insert(id, Slot::new(Phase::Ready, self.clock.now));
@@ -233,6 +241,9 @@ impl Machine {
 
     /// A container that is starting is destroyed once it has started.
     fn wind_down(&mut self) {
+        for (ticket, owner, _) in mem::take(&mut self.preferring) {
+            self.queue.push(ticket, owner, self.clock.now);
+        }
         self.refuse(&Failure::unavailable("the daemon is stopping"), |_, _| true);
         for id in self.select(|slot| !matches!(slot.phase, Phase::Starting | Phase::Destroying)) {
             self.order(id, Order::Destroy(Reason::Shutdown));

@@ -13,6 +13,8 @@ pub(crate) type Ticket = u64;
 #[derive(Debug, Clone)]
 pub(crate) enum Event {
     Requested(Ticket, Owner),
+    /// As `Requested`, but this container is worth a short wait.
+    RequestedFrom(Ticket, Owner, Id),
     Cancelled(Ticket),
     /// A lease has ended.
     Returned(Id, Condition),

@@ -107,7 +107,7 @@ fn pool(shape: Shape) -> Pool<Engine> {
 }
 
 async fn take(pool: &Pool<Engine>) -> Lease<Engine> {
-    timeout(secs(100), pool.acquire(owner("a"))).await.unwrap().unwrap()
+    timeout(secs(100), pool.acquire(owner("a"), None)).await.unwrap().unwrap()
 }
 
 fn live(pool: &Pool<Engine>) -> Vec<u32> {
@@ -117,7 +117,7 @@ fn live(pool: &Pool<Engine>) -> Vec<u32> {
 #[tokio::test(start_paused = true)]
 async fn a_free_container_is_granted_on_the_first_poll() {
     let pool = pool(shape(1, 1, 1));
-    let lease = pool.acquire(owner("a")).now_or_never().unwrap().unwrap();
+    let lease = pool.acquire(owner("a"), None).now_or_never().unwrap().unwrap();
     let status = pool.status();
     assert_eq!(
         (lease.get().id, &*status.profile, status.busy, status.started_total),
@@ -141,10 +141,10 @@ async fn a_container_is_reused_unless_it_is_tainted() {
 async fn a_request_cancelled_before_or_after_its_grant_costs_nothing() {
     let pool = pool(shape(1, 1, 1));
     let lease = take(&pool).await;
-    assert!(pool.acquire(owner("a")).now_or_never().is_none());
+    assert!(pool.acquire(owner("a"), None).now_or_never().is_none());
     assert_eq!(pool.status().queued, 0);
 
-    let mut request = Box::pin(pool.acquire(owner("a")));
+    let mut request = Box::pin(pool.acquire(owner("a"), None));
     assert!((&mut request).now_or_never().is_none());
     drop(lease);
     sleep(ms(10)).await;
@@ -191,7 +191,7 @@ async fn a_start_that_fails_or_panics_is_reported_and_tried_again() {
     for (fault, hint) in [(Fault::Fail, no_image().hint), (Fault::Panic, None)] {
         let pool = Pool::new("test".to_owned(), Engine::default(), shape(1, 1, 1), None);
         pool.lifecycle().faults.lock().insert("start", fault);
-        let failure = pool.acquire(owner("a")).await.err().unwrap();
+        let failure = pool.acquire(owner("a"), None).await.err().unwrap();
         assert_eq!((failure.kind, failure.hint), (FailureKind::Unavailable, hint));
         sleep(secs(1)).await;
         assert_eq!(pool.status().ready, 1);
@@ -202,11 +202,11 @@ async fn a_start_that_fails_or_panics_is_reported_and_tried_again() {
 async fn shutdown_fails_waiters_and_destroys_leased_and_starting_containers() {
     let pool = pool(shape(3, 3, 3));
     let lease = take(&pool).await;
-    let (waiter, ()) = tokio::join!(biased; pool.acquire(owner("a")), pool.shutdown());
+    let (waiter, ()) = tokio::join!(biased; pool.acquire(owner("a"), None), pool.shutdown());
     assert_eq!(waiter.err().unwrap().kind, FailureKind::Unavailable);
     assert_eq!((pool.status().started_total, live(&pool)), (3, vec![]));
     drop(lease);
-    assert!(pool.acquire(owner("a")).await.is_err());
+    assert!(pool.acquire(owner("a"), None).await.is_err());
     pool.shutdown().await;
 }
 
@@ -235,7 +235,7 @@ async fn impatient_clients_neither_share_nor_leak_a_container() {
         let pool = Arc::clone(&pool);
         tokio::spawn(async move {
             for _ in 0..40 {
-                if let Ok(lease) = timeout(ms(client), pool.acquire(owner("a"))).await {
+                if let Ok(lease) = timeout(ms(client), pool.acquire(owner("a"), None)).await {
                     let lease = lease.unwrap();
                     assert!(!lease.get().dirty.swap(true, Relaxed));
                     drop(lease);

@@ -68,3 +68,16 @@ fn failing_to_make_a_spare_harms_no_neighbour() {
     world.pass(secs(1));
     assert!(!world.containers.contains_key(&1));
 }
+
+#[test]
+fn a_preferred_container_is_waited_for_until_it_is_full_and_only_by_its_owner() {
+    let mut world = shared(3, 5);
+    let first = world.request("a");
+    let home = world.leases[&first];
+    let stranger = world.request_from("b", home);
+    let branches = [(); 6].map(|()| world.request_from("a", home));
+    world.pass(secs(1));
+    let is_at_home = branches.map(|ticket| world.leases[&ticket] == home);
+    assert_eq!(is_at_home, [true, true, true, true, false, false]);
+    assert_ne!(world.leases[&stranger], home);
+}

@@ -75,6 +75,13 @@ impl World {
         self.last_ticket
     }
 
+    pub(super) fn request_from(&mut self, name: &str, container: Id) -> Ticket {
+        self.last_ticket += 1;
+        self.waiting.insert(self.last_ticket, owner(name));
+        self.send(Event::RequestedFrom(self.last_ticket, owner(name), container));
+        self.last_ticket
+    }
+
     pub(super) fn cancel(&mut self, ticket: Ticket) {
         self.waiting.remove(&ticket);
         self.send(Event::Cancelled(ticket));
