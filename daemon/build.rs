@@ -11,7 +11,14 @@ fn main() -> io::Result<()> {
     let variable = |name| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
     let workspace = Path::new(&variable("CARGO_MANIFEST_DIR")).join("..").canonicalize()?;
     let out_dir = PathBuf::from(variable("OUT_DIR"));
-    for input in ["agent/src", "agent/python", "agent/Cargo.toml", "proto/src", "Cargo.lock"] {
+    for input in [
+        "agent/src",
+        "agent/python",
+        "agent/snapshot",
+        "agent/Cargo.toml",
+        "proto/src",
+        "Cargo.lock",
+    ] {
         println!("cargo::rerun-if-changed=../{input}");
     }
     if variable("CARGO_CFG_TARGET_OS") == "linux" {
@@ -26,6 +33,11 @@ fn main() -> io::Result<()> {
         let source = format!("/../agent/python/{name}");
         let contents = format!("include_bytes!(concat!(env!(\"CARGO_MANIFEST_DIR\"), {source:?}))");
         writeln!(table, "({name:?}, {contents}),").expect("a string grows");
+    }
+    if variable("CARGO_CFG_TARGET_OS") == "linux" && variable("CARGO_CFG_TARGET_ARCH") == "x86_64" {
+        build_snapshot_program(&variable("RUSTC"), &workspace, &out_dir, &variable("TARGET"))?;
+        let contents = r#"include_bytes!(concat!(env!("OUT_DIR"), "/snapshot.bin"))"#;
+        writeln!(table, r#"("emberd_sandbox/snapshot.bin", {contents}),"#).expect("a string grows");
     }
     fs::write(out_dir.join("python.rs"), format!("&[{table}]"))
 }
@@ -49,6 +61,26 @@ fn build_agent(cargo: &str, workspace: &Path, out_dir: &Path, target: &str) -> i
         return Err(io::Error::other("the agent did not build; it needs a static C library"));
     }
     Ok(target_dir.join(target).join("agent/emberd-agent"))
+}
+
+/// A flat file of machine code, with no C library, for the address in `link.ld`.
+fn build_snapshot_program(
+    rustc: &str,
+    workspace: &Path,
+    out_dir: &Path,
+    target: &str,
+) -> io::Result<()> {
+    let status = Command::new(rustc)
+        .args(["main.rs", "--edition=2024", "--crate-name=snapshot", "--target", target])
+        .args(["-Copt-level=2", "-Cpanic=abort", "-Clto", "-Ccodegen-units=1"])
+        .args(["-Crelocation-model=pie", "-Ctarget-feature=+crt-static"])
+        .arg("-Clink-args=-nostdlib -nostartfiles -Wl,--no-pie,--build-id=none,-T,link.ld")
+        .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
+        .arg("-o")
+        .arg(out_dir.join("snapshot.bin"))
+        .current_dir(workspace.join("agent/snapshot"))
+        .status()?;
+    status.success().then_some(()).ok_or(io::Error::other("agent/snapshot did not build"))
 }
 
 fn python_files(folder: &Path) -> io::Result<Vec<PathBuf>> {

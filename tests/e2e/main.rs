@@ -12,6 +12,7 @@ mod doctor;
 mod engines;
 mod environments;
 mod fidelity;
+mod forks;
 mod graders;
 mod grants;
 mod guards;

@@ -99,6 +99,12 @@ impl Daemon {
 }
 
 impl Session {
+    /// The session `id` of the same daemon.
+    #[must_use]
+    pub fn sibling(&self, id: String) -> Self {
+        Self { socket: self.socket.clone(), id }
+    }
+
     /// Sends the request that `request` makes of this session's id.
     pub fn ask(&self, request: impl FnOnce(String) -> SessionRequest, input: &[u8]) -> Answer {
         ask(&self.socket, request(self.id.clone()), input, |_| {}, pending())

@@ -25,14 +25,14 @@ _WAKE = _signal.SIGPWR
 # Lets the answer get away first, and a thread that has just been joined finish.
 _REPRIEVE = 0.002
 _SCRATCH = (b" /sandbox/", b" /tmp/", b" /dev/shm/", b" /var/tmp/")
-_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
+DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 
 # As of the last full look: descriptors, threads and whether there are children; and the verdict.
 _counts = (5, 1, False)
 _obstacle = b""
 
 
-class _Unfaithful(Exception):
+class Unfaithful(Exception):
     """A fork would not be a true copy. The argument is a word that the agent knows."""
 
 
@@ -43,19 +43,12 @@ class _OpenFile:
         self.descriptor = descriptor
         self._path = path
         self._status = status = posix.fstat(descriptor)
-        is_file = S_ISREG(status.st_mode) or S_ISDIR(status.st_mode) or self._path in _DEVICES
-        if not (is_file and self._is_in_place()):
-            raise _Unfaithful(b"descriptors")
+        is_file = S_ISREG(status.st_mode) or S_ISDIR(status.st_mode) or self._path in DEVICES
+        if not (is_file and is_in_place(path, status)):
+            raise Unfaithful(b"descriptors")
         with open(f"/proc/self/fdinfo/{descriptor}", "rb") as details:
             _, position, _, flags, *_ = details.read().split()
         self._position, self._flags = int(position), int(flags, 8)
-
-    def _is_in_place(self) -> bool:
-        try:
-            found = posix.stat(self._path)
-        except OSError:
-            return False
-        return (found.st_dev, found.st_ino) == (self._status.st_dev, self._status.st_ino)
 
     def let_go(self) -> None:
         """Keeps the number taken, by a descriptor of which every use fails."""
@@ -64,7 +57,7 @@ class _OpenFile:
     def reopen(self) -> None:
         """Does nothing where the lost cell removed the file."""
         try:
-            if self._is_in_place():
+            if is_in_place(self._path, self._status):
                 self._install(posix.open(self._path, self._flags))
                 posix.lseek(self.descriptor, self._position, 0)
         except OSError:
@@ -75,6 +68,14 @@ class _OpenFile:
             posix.dup2(opened, self.descriptor)
             posix.close(opened)
         posix.set_inheritable(self.descriptor, not self._flags & posix.O_CLOEXEC)
+
+
+def is_in_place(path: str, status: posix.stat_result) -> bool:
+    try:
+        found = posix.stat(path)
+    except OSError:
+        return False
+    return (found.st_dev, found.st_ino) == (status.st_dev, status.st_ino)
 
 
 def open_descriptors() -> set[int]:
@@ -95,7 +96,7 @@ def warn(control: Control, ours: Collection[int]) -> None:
             _counts, _obstacle = counts, b""
             _clear_the_way()
             _survey(ours)
-    except _Unfaithful as why:
+    except Unfaithful as why:
         _obstacle = why.args[0]
     except Exception:
         return
@@ -118,7 +119,7 @@ def take(control: Control, ours: Collection[int]) -> None:
         _survey(ours)
         while _copy(control, ours, semaphores):
             control.send(b"ready")
-    except _Unfaithful as why:
+    except Unfaithful as why:
         _obstacle = why.args[0]
         control.send(b"checkpoint", _obstacle)
     except Exception:
@@ -131,12 +132,7 @@ def _copy(control: Control, ours: Collection[int], semaphores: list[int]) -> boo
     """Returns false in the original, and true in a copy that has been woken."""
     go_between = native.fork_quietly()
     if go_between:
-        try:
-            posix.waitpid(go_between, 0)
-        except ChildProcessError:
-            # The user ignores SIGCHLD, so the kernel has reaped it.
-            return False
-        _signal.sigtimedwait([_signal.SIGCHLD], 0)
+        reap_quietly(go_between)
         return False
     try:
         # Only now, since a library's fork handler may have opened others.
@@ -155,6 +151,16 @@ def _copy(control: Control, ours: Collection[int], semaphores: list[int]) -> boo
     return True
 
 
+def reap_quietly(child: int) -> None:
+    """Waits for it, and takes the blocked signal that tells of its end."""
+    try:
+        posix.waitpid(child, 0)
+    except ChildProcessError:
+        # The user ignores SIGCHLD, so the kernel has reaped it.
+        return
+    _signal.sigtimedwait([_signal.SIGCHLD], 0)
+
+
 def _count_threads() -> int:
     return len(posix.listdir("/proc/self/task"))
 
@@ -167,19 +173,24 @@ def _has_children() -> bool:
     return True
 
 
-def _clear_the_way() -> list[int]:
-    """Raises unless a fork would lack nothing. Returns the addresses of the semaphores to save."""
+def check_alone() -> None:
+    """Raises if there are threads or children that a fork could not do without."""
     if _count_threads() > 1 or _has_children():
         pools = lazy.load("pools")
         pools.release_idle_workers()
         if not pools.can_do_without_threads():
-            raise _Unfaithful(b"threads")
+            raise Unfaithful(b"threads")
         if not pools.can_do_without_children():
-            raise _Unfaithful(b"children")
+            raise Unfaithful(b"children")
+
+
+def _clear_the_way() -> list[int]:
+    """Raises unless a fork would lack nothing. Returns the addresses of the semaphores to save."""
+    check_alone()
     with open("/proc/self/maps", "rb") as maps:
         shared = list(filter(_ties_to_the_original, maps.read().splitlines()))
     if not all(b" /dev/shm/sem." in mapping for mapping in shared):
-        raise _Unfaithful(b"mappings")
+        raise Unfaithful(b"mappings")
     if shared:
         lazy.load("pools")
     return [int(mapping.partition(b"-")[0], 16) for mapping in shared]
@@ -201,7 +212,7 @@ def _survey(ours: Collection[int]) -> tuple[list[_OpenFile], list[list[int]]]:
         if posix.access(f"/proc/self/fd/{number}", posix.F_OK):
             pipes.pop(posix.readlink(f"/proc/self/fd/{number}"), None)
     if pipes and not all(map(lazy.load("pools").can_copy_pipe, pipes.values())):
-        raise _Unfaithful(b"descriptors")
+        raise Unfaithful(b"descriptors")
     return files, list(pipes.values())
 
 

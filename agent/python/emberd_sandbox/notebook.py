@@ -17,6 +17,7 @@ from . import (
     installer,
     lazy,
     native,
+    snapshot,
     stdio,
     warmup,
 )
@@ -120,6 +121,9 @@ class Notebook:
         while True:
             if order[0] == b"complete":
                 self._control.send(b"completions", self._complete(order[1].decode()))
+            elif order[0] == b"save":
+                if snapshot.save(self._control, order, self._loop_sockets()):
+                    checkpoint.take(self._control, self._descriptors())
             else:
                 self._serve_cell(*order[1:])
             order = self._control.receive()
@@ -171,8 +175,11 @@ class Notebook:
 
     def _descriptors(self) -> set[int]:
         """Those that are emberd's own."""
+        return {0, 1, 2, CONTROL, *self._loop_sockets()}
+
+    def _loop_sockets(self) -> set[int]:
         loop = lazy.loaded("loop")
-        return {0, 1, 2, CONTROL, *(loop.descriptors() if loop else ())}
+        return loop.descriptors() if loop else set()
 
     def _complete(self, typed: str) -> bytes:
         def names(typed: str) -> str:

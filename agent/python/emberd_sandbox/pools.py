@@ -159,6 +159,11 @@ def revive(semaphores: dict[int, bytes]) -> None:
     """In a copy that takes over: the lost cell may have held a lock, and the helpers are gone."""
     for address, state in semaphores.items():
         ctypes.memmove(address, state, len(state))
+    forget_helpers()
+
+
+def forget_helpers() -> None:
+    """Their libraries start new ones when they need them."""
     for helper, pid, descriptor in _helpers():
         os.close(getattr(helper, descriptor))
         vars(helper).update({pid: None, descriptor: None})

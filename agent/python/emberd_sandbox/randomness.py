@@ -27,3 +27,10 @@ def reseed() -> None:
         loaded["multiprocessing.process"].current_process().authkey = os.urandom(32)
     if "sympy.core.random" in loaded:
         loaded["sympy.core.random"].seed()
+
+
+def reseed_copy() -> None:
+    """For a fork of a session. It has a new process id, which the other libraries above notice."""
+    for name in ("random", "numpy.random", "sympy.core.random"):
+        # The name may be that of a module of the user's.
+        getattr(sys.modules.get(name), "seed", int)()

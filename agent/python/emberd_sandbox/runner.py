@@ -8,7 +8,7 @@ import os
 import sys
 import time
 
-from . import ending, figures, lazy, native, stdio, warmup
+from . import ending, figures, lazy, native, snapshot, stdio, warmup
 from .confine import WORKDIR
 from .interpreter import Interpreter
 from .messages import CONTROL, TOOLS, Control, decode, encode, unpack_env, unpack_strings
@@ -47,11 +47,13 @@ def rehearse(interpreter: Interpreter) -> None:
 
 
 def await_job(interpreter: Interpreter) -> Launch:
-    """Waits for a run. Never returns where a session's first cell comes instead."""
+    """Waits for a run. Never returns where a session's first cell, or an image, comes instead."""
     control = Control()
     _make_main(_USUAL_NAME)
     _put_script_on_path(interpreter)
     order, stdin = control.receive_first()
+    if order[0] == b"load":
+        snapshot.load(order)
     session_env = b""
     if order[0] == b"env":
         _, session_env, *order = order

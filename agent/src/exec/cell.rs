@@ -30,21 +30,7 @@ pub(crate) async fn run(
     // Taken now, so that a cell that does not run leaves it to no later one.
     let tools = super::sync::lock(&sandbox.tool_socket).take();
     let mut runner = sandbox.runner.lock().await;
-    if runner.is_lost {
-        let mut new = factory.restart_runner(sandbox).await?;
-        new.forbidden_calls.inherit(&runner.forbidden_calls);
-        new.meter.inherit(&runner.meter);
-        *runner = new;
-    }
-    runner.owes_names = false;
-    // A cell's stdin comes with its code, and not by this pipe.
-    let is_blank = runner.stdin.take().inspect(|stdin| resize_pipe(stdin, true)).is_some();
-    if is_blank && !factory.setup.has_cpu_controller {
-        if checkpoint {
-            sandbox.allow_checkpoint_processes()?;
-        }
-        watchdog::start(sandbox, limits.memory_bytes);
-    }
+    let is_blank = prepare(factory, sandbox, &mut runner, checkpoint, limits.memory_bytes).await?;
     runner.meter.renew_allowance(&limits, &sandbox.checkpoints)?;
     if checkpoint {
         rollback::advance(sandbox, is_blank);
@@ -133,6 +119,32 @@ pub(crate) async fn undo(sandbox: &Sandbox, replies: &Replies) -> Result<Report>
     drop(runner);
     report.outcome.limits_hit.extend(sandbox.workdir.send(changed, None, replies).await?);
     Ok(report)
+}
+
+/// Readies the runner for a cell or an image, and replaces one that is lost. Returns whether it is new.
+pub(crate) async fn prepare(
+    factory: &Factory,
+    sandbox: &Arc<Sandbox>,
+    runner: &mut Runner,
+    checkpoint: bool,
+    memory_bytes: u64,
+) -> Result<bool> {
+    if runner.is_lost {
+        let mut new = factory.restart_runner(sandbox).await?;
+        new.forbidden_calls.inherit(&runner.forbidden_calls);
+        new.meter.inherit(&runner.meter);
+        *runner = new;
+    }
+    runner.owes_answer = false;
+    // A cell's stdin comes with its code, and not by this pipe.
+    let is_blank = runner.stdin.take().inspect(|stdin| resize_pipe(stdin, true)).is_some();
+    if is_blank && !factory.setup.has_cpu_controller {
+        if checkpoint {
+            sandbox.allow_checkpoint_processes()?;
+        }
+        watchdog::start(sandbox, memory_bytes);
+    }
+    Ok(is_blank)
 }
 
 /// Running the cell without its variables would mislead, so it is not run.

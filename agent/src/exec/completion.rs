@@ -19,10 +19,10 @@ const MAX_NAMES: usize = 1 << 20;
 pub(crate) async fn complete(sandbox: &Sandbox, typed: &str) -> Result<Report> {
     let mut report = Report::ok();
     let mut runner = sandbox.runner.lock().await;
-    if runner.is_lost || runner.stdin.is_some() || runner.owes_names || sandbox.has_exited() {
+    if runner.is_lost || runner.stdin.is_some() || runner.owes_answer || sandbox.has_exited() {
         return Ok(report);
     }
-    runner.owes_names = true;
+    runner.owes_answer = true;
     let Runner { control, meter, .. } = &mut *runner;
     let ask = async {
         control.send(&[b"complete", typed.as_bytes()], &[]).await.ok()?;
@@ -30,7 +30,7 @@ pub(crate) async fn complete(sandbox: &Sandbox, typed: &str) -> Result<Report> {
     };
     match watchdog::check_during(sandbox, meter, timeout(TIME, ask)).await {
         Ok(Some(message)) => {
-            runner.owes_names = false;
+            runner.owes_answer = false;
             let fields = message.fields();
             report.value = fields.get(1).filter(|it| it.len() <= MAX_NAMES).map(|it| text(it));
         }

@@ -152,7 +152,7 @@ impl Factory {
             forbidden_calls,
             meter: Meter::new(root.as_fd(), pid, &status, cgroup, &self.agent_memory, &self.setup)?,
             is_lost: false,
-            owes_names: false,
+            owes_answer: false,
             last_changes: Vec::new(),
         };
         Ok((process.expect("a runner that has started was watched"), runner))

@@ -6,7 +6,9 @@ use std::time::Duration;
 use anyhow::Result;
 use emberd_proto::api::{Event, Failure, FailureKind, Limit, LimitHit};
 use emberd_proto::codec::{self, CHUNK};
-use emberd_proto::link::{FromAgent, FsAction, FsOperation, MAX_LISTED_FILES, Report};
+use emberd_proto::link::{
+    FromAgent, FsAction, FsOperation, MAX_LISTED_FILES, Report, Setup, paths,
+};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::OwnedWriteHalf;
 use tokio::time::error::Elapsed;
@@ -38,9 +40,16 @@ pub(crate) async fn perform(
         let _starting = sandbox.commands.starting.lock().await;
         factory.fork_worker(sandbox, &[]).await?
     };
-    let task = Task::Fs { operation: operation.clone(), disk_bytes: sandbox.limits.disk_bytes };
+    let task = Task::Fs {
+        operation: operation.clone(),
+        disk_bytes: sandbox.limits.disk_bytes,
+        own_folders: own_folders(&factory.setup),
+    };
     let send = async {
-        let has_upload = matches!(operation.action, FsAction::Write | FsAction::WriteArchive);
+        let has_upload = matches!(
+            operation.action,
+            FsAction::Write | FsAction::WriteArchive | FsAction::LoadScratch { .. }
+        );
         // A worker that has stopped reading says why.
         let sent = send_task(requests, &task, has_upload.then_some(input)).await;
         if sent.is_err_and(|error| error.is::<Elapsed>()) {
@@ -59,7 +68,9 @@ pub(crate) async fn perform(
     if last.is_none() {
         sandbox.send_signals(Kill::Process { pid, signal: libc::SIGKILL });
     }
-    if changes_files && !sandbox.is_running_cell() {
+    if matches!(operation.action, FsAction::LoadScratch { .. }) {
+        sandbox.known_files.lock().await.record_copies(&sandbox.workdir).await;
+    } else if changes_files && !sandbox.is_running_cell() {
         // What the client has written is no change for the next cell or command to list.
         sandbox.known_files.lock().await.update(&sandbox.workdir).await;
     }
@@ -87,6 +98,19 @@ pub(crate) async fn perform(
             Err(Failure::new(FailureKind::Conflict, message).into())
         }
     }
+}
+
+/// Whether it would only copy no files, which is not worth starting a process for.
+pub(crate) fn is_needless(factory: &Factory, sandbox: &Sandbox, operation: &FsOperation) -> bool {
+    let is_empty = |folder: &String| sandbox.scratch_folder(folder).is_ok_and(|it| it.is_empty());
+    matches!(operation.action, FsAction::SaveScratch | FsAction::LoadScratch { is_empty: true })
+        && own_folders(&factory.setup).iter().all(is_empty)
+}
+
+/// The folders that are the sandbox's alone. A working directory on disk is no scratch folder.
+fn own_folders(setup: &Setup) -> Vec<String> {
+    let on_disk = setup.writable.iter().filter(|it| *it == paths::WORKDIR);
+    on_disk.chain(&setup.scratch).cloned().collect()
 }
 
 async fn send_task(mut worker: OwnedWriteHalf, task: &Task, upload: Option<Input>) -> Result<()> {
@@ -124,7 +148,9 @@ async fn pass_on(
                 *due -= bytes.len() as u64;
                 Event::FileData(bytes)
             }
-            (FromWorker::Data(bytes), FsAction::ReadArchive, _) => Event::Stdout(bytes),
+            (FromWorker::Data(bytes), FsAction::ReadArchive | FsAction::SaveScratch, _) => {
+                Event::Stdout(bytes)
+            }
             (FromWorker::Done { .. }, FsAction::Read, None | Some(1..)) => return Ok(None),
             (last, ..) => return Ok(Some(last)),
         };

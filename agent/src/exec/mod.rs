@@ -19,6 +19,7 @@ mod files;
 mod fs;
 mod input;
 mod installs;
+mod interpreter_image;
 mod launch;
 mod meter;
 mod outbox;

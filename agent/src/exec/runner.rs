@@ -24,8 +24,8 @@ pub(crate) struct Runner {
     pub(crate) forbidden_calls: ForbiddenCalls,
     /// Whether the user has been told that this runner is dead.
     pub(crate) is_lost: bool,
-    /// Whether it has yet to answer a request for completions. It reads one request at a time.
-    pub(crate) owes_names: bool,
+    /// Whether it has yet to answer a request between cells. It reads one request at a time.
+    pub(crate) owes_answer: bool,
     /// The files that the last cell made or changed.
     pub(crate) last_changes: Listing,
 }

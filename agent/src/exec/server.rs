@@ -93,9 +93,15 @@ impl Server {
             }
             ToAgent::Workspace { sandbox: id, memory_bytes, operation } => {
                 let (sandbox, input) = (self.sandbox(id)?, Input::new(requests));
-                let report =
-                    workspace::perform(factory, sandbox, memory_bytes, operation, replies, input)
-                        .await?;
+                let report = workspace::perform(
+                    factory,
+                    (sandbox, |id| self.sandbox(id)),
+                    memory_bytes,
+                    operation,
+                    replies,
+                    input,
+                )
+                .await?;
                 send_forbidden_calls(self.sandbox(id)?.commands_forbidden_calls(), replies).await?;
                 report
             }

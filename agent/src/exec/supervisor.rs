@@ -293,7 +293,7 @@ impl Supervisor<'_> {
             }
             [b"obstacle", word] => self.received.no_checkpoint = Some(reason_for_no_copy(word)),
             // It came too late.
-            [b"completions", _] => {}
+            [b"completions" | b"saved", _] => {}
             [b"restart"] => self.sandbox.checkpoints.set(Point::Absent("it was restarted")),
             _ => bail!("the message is unknown"),
         }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use emberd_proto::api::{Change, Event, Failure, FailureKind, Outcome, Status};
 use emberd_proto::codec::CHUNK;
-use emberd_proto::link::{FromAgent, Report, WatchOperation, WorkspaceOperation};
+use emberd_proto::link::{FromAgent, Report, SandboxId, WatchOperation, WorkspaceOperation};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream, UnixStream};
 use tokio::time::{sleep, timeout};
@@ -21,16 +21,17 @@ use super::input::Input;
 use super::launch::Launch;
 use super::sandbox::Sandbox;
 use super::sync::lock;
-use super::{fs, launch, watchdog};
+use super::{fs, interpreter_image, launch, watchdog};
 use crate::confine::init_commands::{self, Kill};
 
 /// How long a background command waits for its first reader, once the output that is kept is full.
 const FIRST_READER_TIME: Duration = Duration::from_secs(1);
 const CONNECT_TIME: Duration = Duration::from_secs(5);
 
+/// `neighbour` finds another sandbox of the container.
 pub(crate) async fn perform(
     factory: &Factory,
-    sandbox: Arc<Sandbox>,
+    (sandbox, neighbour): (Arc<Sandbox>, impl FnOnce(SandboxId) -> Result<Arc<Sandbox>>),
     memory_bytes: u64,
     operation: WorkspaceOperation,
     replies: &Replies,
@@ -108,6 +109,21 @@ pub(crate) async fn perform(
                 () = replies.closed() => {}
             }
         }
+        WorkspaceOperation::SaveInterpreter { seed } => {
+            interpreter_image::save(&sandbox, seed, memory_bytes, (replies, input)).await?;
+        }
+        WorkspaceOperation::LoadInterpreter(loading) => {
+            interpreter_image::load(factory, &sandbox, loading, memory_bytes, (replies, input))
+                .await?;
+        }
+        WorkspaceOperation::CopyInterpreter { from, loading } => {
+            // Its session may just have ended, which is no fault of this container's.
+            let from = neighbour(from).map_err(|why| Failure::new(FailureKind::Conflict, why))?;
+            interpreter_image::copy(factory, (&from, &sandbox), loading, memory_bytes, replies)
+                .await?;
+        }
+        WorkspaceOperation::KillEverything => interpreter_image::kill_everything(&sandbox).await?,
+        WorkspaceOperation::Fs(operation) if fs::is_needless(factory, &sandbox, &operation) => {}
         WorkspaceOperation::Fs(operation) => {
             watchdog::prepare_for_worker(&sandbox, memory_bytes)?;
             report =

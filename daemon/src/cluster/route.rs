@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use emberd_proto::api::{
-    AnswerTool, CreateSession, Failure, FromPeer, ReplicaId, Reply, Request, SessionList,
-    SessionOptions, Sought, ToPeer,
+    AnswerTool, CreateSession, Failure, FromPeer, ListSnapshots, ReplicaId, Reply, Request,
+    SessionList, SessionOptions, SnapshotList, Sought, ToPeer,
 };
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
@@ -56,6 +56,9 @@ impl<'a> Router<'a> {
         let _work = self.service.begin_work()?;
         if let Request::ListSessions(list) = asked {
             return Ok(self.list(list.include_ended).await?.into());
+        }
+        if let Request::ListSnapshots(ListSnapshots { id: None }) = asked {
+            return Ok(self.list_snapshots(&mut streams).await?.into());
         }
         for attempt in 1..=ATTEMPTS {
             let mut request = asked.clone();
@@ -212,6 +215,25 @@ impl<'a> Router<'a> {
         Ok(SessionList { sessions })
     }
 
+    /// The snapshots of every replica.
+    async fn list_snapshots(&self, streams: &mut Streams) -> Result<SnapshotList, Failure> {
+        self.replicas.members.check_joined()?;
+        let (View { up, is_whole }, owner) = (self.replicas.members.view(), self.caller.owner());
+        if !is_whole {
+            return Err(out_of_reach());
+        }
+        let mut snapshots = self.service.snapshots().list(owner, None);
+        for member in &up {
+            let request = ListSnapshots { id: None }.into();
+            match forward(member, owner, request, streams, self.service.evicted()).await? {
+                Some(Reply::SnapshotList(theirs)) => snapshots.extend(theirs.snapshots),
+                _ => return Err(out_of_reach()),
+            }
+        }
+        snapshots.sort_by_key(|snapshot| snapshot.created_at);
+        Ok(SnapshotList { snapshots })
+    }
+
     fn id_of(&self, location: &Location) -> ReplicaId {
         match location {
             Location::Here => self.replicas.members.me.id,
@@ -225,7 +247,11 @@ impl Replicas {
     pub(super) fn has(&self, service: &Service, owner: &Owner, sought: &Sought) -> bool {
         match sought {
             // In this order, since a claim is dropped only after its session is made.
-            Sought::Session(id) => self.claims.has(owner, id) || service.sessions().has(owner, id),
+            Sought::Session(id) => {
+                self.claims.has(owner, id)
+                    || service.sessions().has(owner, id)
+                    || service.snapshots().has_any(owner, id)
+            }
             Sought::Tether(tether) => service.sessions().has_tether(owner, *tether),
         }
     }

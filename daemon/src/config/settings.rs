@@ -15,6 +15,8 @@ pub struct Settings {
     /// A group whose members may open the socket too.
     pub socket_group: Option<String>,
     pub state_dir: PathBuf,
+    /// The space there for all snapshots together.
+    pub snapshot_bytes: u64,
     /// Where `serve` listens for HTTP.
     pub host: IpAddr,
     pub port: u16,

@@ -69,6 +69,7 @@ pub(super) fn read(from: &mut Reader, machine: &Machine) -> Result<Settings, Fai
         max_sandboxes: from.get(row("max_sandboxes", Daemon, kinds::count::<_, 1, 100_000>()).or(["MAX_SANDBOXES", "MAX_KERNELS"]), sandboxes)?,
         cores: from.get(row("cores", Daemon, kinds::count::<_, 1, 100_000>()), available_parallelism().map_or(1, NonZero::get))?,
         idle_timeout: from.get(row("idle_timeout", Daemon, kinds::SECONDS).or(["SANDBOX_TIMEOUT", "KERNEL_TIMEOUT"]), seconds(300))?,
+        snapshot_bytes: from.get(row("snapshot_space", Daemon, kinds::DISK), 16 * GIB)?,
         profile: from.optional(row("profile", Request, kinds::PROFILE))?,
         runtime: from.get(row("runtime", Daemon, kinds::choice()), RuntimeChoice::Auto)?,
         image: from.optional(row("image", Daemon, kinds::IMAGE).or(["DOCKER_IMAGE"]))?,

@@ -54,6 +54,11 @@ impl Sandbox {
         self.id
     }
 
+    /// Whether the two are in one container.
+    pub fn is_beside(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.container, &other.container)
+    }
+
     /// What the code in its container has tried.
     pub fn incidents(&self) -> &Incidents {
         &self.container.incidents

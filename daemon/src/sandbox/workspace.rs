@@ -37,7 +37,9 @@ impl Sandbox {
         let mut delivery = Delivery::new(limits, &events, &cancel, &extension);
         delivery.installer = installer.map(|installer| (installer, self));
         match &operation {
-            WorkspaceOperation::Follow { .. } | WorkspaceOperation::Connect { .. } => {
+            WorkspaceOperation::Follow { .. }
+            | WorkspaceOperation::Connect { .. }
+            | WorkspaceOperation::SaveInterpreter { .. } => {
                 delivery.expects_attached = true;
             }
             WorkspaceOperation::Fs(it) if it.action == FsAction::Read => {

@@ -113,6 +113,11 @@ impl Service {
                 let session = find(request.session().unwrap_or_default())?;
                 self.control_command(&session, request, streams).await?
             }
+            Request::CreateSnapshot(_)
+            | Request::ListSnapshots(_)
+            | Request::DeleteSnapshot(_)
+            | Request::Restore(_)
+            | Request::Fork(_) => Box::pin(self.serve_snapshots(caller, request, streams)).await?,
             Request::StatPath(it) => {
                 self.stat(&find(&it.id)?, it.path, it.no_follow, streams).await?.into()
             }

@@ -35,7 +35,7 @@ pub use self::record::{RequestRecord, RequestSource};
 use self::reload::History;
 pub use self::reload::is_reloadable;
 pub use self::runs::{Batch, Verdict, check_batch_size};
-pub use self::sessions::{Sessions, TetherGuard, check_id};
+pub use self::sessions::{Sessions, Snapshots, TetherGuard, check_id};
 pub use self::tools::ToolCalls;
 use crate::config::Settings;
 use crate::scheduler::{Admission, Pools, Quota, RuntimeStatus};
@@ -52,6 +52,7 @@ pub struct Service {
     readiness: Readiness,
     quota: Quota,
     sessions: Sessions,
+    snapshots: Snapshots,
     tool_calls: ToolCalls,
     activity: Activity,
     data_failure: parking_lot::Mutex<packages::BuildFailure>,
@@ -70,6 +71,7 @@ impl Service {
         let quota = Quota::new(settings.max_sandboxes, settings.pool.queue);
         let service = Self {
             keys: Keys::new(&settings),
+            snapshots: Snapshots::new(&settings),
             admission: Admission::new(&settings),
             readiness: Readiness::default(),
             settings: Arc::new(settings).into(),
@@ -120,6 +122,10 @@ impl Service {
         &self.sessions
     }
 
+    pub fn snapshots(&self) -> &Snapshots {
+        &self.snapshots
+    }
+
     /// Has a shutdown wait until the result is dropped.
     pub fn begin_work(&self) -> Result<Work<'_>, Failure> {
         self.activity.begin()
@@ -148,7 +154,7 @@ impl Service {
 
     /// How long the service has had no work, or `None` while it has some.
     pub fn idle_for(&self) -> Option<Duration> {
-        self.activity.idle_for().filter(|_| self.sessions.is_empty())
+        self.activity.idle_for().filter(|_| self.sessions.is_empty() && self.snapshots.is_empty())
     }
 
     /// Refuses new work, lets what is running finish for a while, and destroys every container.

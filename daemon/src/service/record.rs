@@ -138,6 +138,11 @@ impl RequestRecord {
                 ("update_session", it.suspended.map(|it| verb(it).into()))
             }
             Request::MeasureSession(_) => ("measure_session", None),
+            Request::CreateSnapshot(it) => ("create_snapshot", Some(excerpt(&it.name))),
+            Request::ListSnapshots(_) => ("list_snapshots", None),
+            Request::DeleteSnapshot(it) => ("delete_snapshot", Some(excerpt(&it.name))),
+            Request::Restore(it) => ("restore", Some(excerpt(&it.name))),
+            Request::Fork(it) => ("fork", it.snapshot.as_deref().map(excerpt)),
             Request::AnswerTool(it) => ("answer_tool", Some(excerpt(&it.call_id))),
             Request::Suspendable(_) => ("suspendable", None),
             Request::DescribeProfile(_) => ("describe_profile", None),
@@ -194,6 +199,12 @@ impl RequestRecord {
             }
             Reply::CellOutcome(cell) => self.ran(&mut cell.outcome),
             Reply::CommandInfo(started) => record.subject = Some(excerpt(&started.command_id)),
+            Reply::Forked(forked) => {
+                let from = record.subject.iter().map(|snapshot| format!("{snapshot} ->"));
+                let words: Vec<_> = from.chain(forked.session_ids.iter().cloned()).collect();
+                // Not cut, since an auditor needs every branch. Their number is bounded.
+                record.subject = Some(words.join(" "));
+            }
             Reply::Outcome(outcome) => self.ran(outcome),
             _ => {}
         }

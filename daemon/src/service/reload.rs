@@ -93,6 +93,7 @@ impl Service {
         *self.settings.write() = new.clone();
         for owner in self.keys.replace(&new) {
             self.sessions.end_those_of(&owner, "its key was withdrawn");
+            self.snapshots.remove_those_of(&owner);
         }
         *self.data_failure.lock() = None;
         self.warm_up();

@@ -6,6 +6,7 @@ use super::command::*;
 use super::fs::*;
 use super::run::{Outcome, RunRequest};
 use super::session::*;
+use super::snapshot::*;
 use super::status::*;
 use super::tools::*;
 
@@ -101,6 +102,11 @@ requests! {
     39 => StopWatch(StopWatch) -> Done,
     40 => AnswerTool(AnswerTool) -> Suspension,
     41 => Suspendable(Suspendable) -> Suspension,
+    50 => CreateSnapshot(CreateSnapshot) -> SnapshotInfo,
+    51 => ListSnapshots(ListSnapshots) -> SnapshotList,
+    52 => DeleteSnapshot(DeleteSnapshot) -> Done,
+    53 => Restore(Restore) -> Done,
+    54 => Fork(Fork) -> Forked,
 }
 
 replies! {
@@ -125,6 +131,9 @@ replies! {
     24 => Watch,
     25 => Changes,
     40 => Suspension,
+    50 => SnapshotInfo,
+    51 => SnapshotList,
+    52 => Forked,
 }
 
 records! {
@@ -141,6 +150,7 @@ impl Request {
     pub fn session(&self) -> Option<&str> {
         match self {
             Self::CreateSession(CreateSession { id, .. })
+            | Self::ListSnapshots(ListSnapshots { id })
             | Self::Cell(Cell { session: id, .. }) => id.as_deref(),
             Self::GetSession(GetSession { id })
             | Self::RemoveSession(RemoveSession { id, .. })
@@ -173,6 +183,10 @@ impl Request {
             | Self::StartWatch(StartWatch { id, .. })
             | Self::TakeChanges(TakeChanges { id, .. })
             | Self::StopWatch(StopWatch { id, .. })
+            | Self::CreateSnapshot(CreateSnapshot { id, .. })
+            | Self::DeleteSnapshot(DeleteSnapshot { id, .. })
+            | Self::Restore(Restore { id, .. })
+            | Self::Fork(Fork { id, .. })
             | Self::DeleteFile(DeleteFile { id, .. }) => Some(id),
             Self::Suspendable(it) => it.cell.as_ref()?.session.as_deref(),
             Self::Run(_)

@@ -250,6 +250,35 @@ pub enum WorkspaceOperation {
     /// Answered in [`Report::measurement`].
     Measure,
     Watch(WatchOperation),
+    /// Says `Attached`, unless the session has no variables. Its input is then a loader's requests,
+    /// and its stdout their answers.
+    SaveInterpreter {
+        seed: u64,
+    },
+    /// Its stdout is the loader's requests, and its input their answers.
+    LoadInterpreter(Loading),
+    /// Both of those, from another sandbox of the same container.
+    CopyInterpreter {
+        from: SandboxId,
+        loading: Loading,
+    },
+    /// Ends the interpreter, and every command and other process.
+    KillEverything,
+}
+
+/// How an interpreter's image is to be loaded.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub struct Loading {
+    /// The one that it was saved with.
+    pub seed: u64,
+    /// Whether its random generators are seeded anew.
+    pub reseeds: bool,
+    pub checkpoint: bool,
+}
+
+/// How long the image of a session with this memory limit may take to move.
+pub fn image_time(memory_bytes: u64) -> Duration {
+    Duration::from_secs(60 + (memory_bytes >> 24))
 }
 
 /// The daemon numbers a session's watches.
@@ -306,6 +335,12 @@ pub enum FsAction {
     ReadArchive,
     WriteArchive,
     SetAttributes(Vec<(String, Vec<u8>)>),
+    /// All of the session's own files, as stdout. There is none where it has no files.
+    SaveScratch,
+    /// Replaces them with the input, which `SaveScratch` has made.
+    LoadScratch {
+        is_empty: bool,
+    },
 }
 
 impl FsAction {
@@ -320,11 +355,19 @@ impl FsAction {
             Self::Move { .. } => "move",
             Self::Copy { .. } => "copy",
             Self::Remove { .. } | Self::Unlink => "remove",
+            Self::SaveScratch | Self::LoadScratch { .. } => "copy the session's files below",
         }
     }
 
     pub fn changes_files(&self) -> bool {
-        !matches!(self, Self::Read | Self::ReadArchive | Self::Stat { .. } | Self::List { .. })
+        !matches!(
+            self,
+            Self::Read
+                | Self::ReadArchive
+                | Self::SaveScratch
+                | Self::Stat { .. }
+                | Self::List { .. }
+        )
     }
 }
 

@@ -36,7 +36,7 @@ fn every_revision_is_served(rig: &Rig) {
             assert_eq!(greeting["protocolVersion"], revision);
         }
         let tools = mcp.request("tools/list", json!({}))["tools"].as_array().unwrap().clone();
-        assert_eq!(tools.len(), 11);
+        assert_eq!(tools.len(), 14);
         for tool in tools {
             let name = tool["name"].as_str().unwrap();
             let only_reads = name.starts_with("list_") || name == "read_file";

@@ -11,6 +11,7 @@ use super::client::{Mcp, fields};
 on_each_runtime!(
     wrong_calls_get_clear_errors_and_the_server_carries_on,
     a_failed_cell_keeps_its_output_and_says_what_to_do,
+    a_sandbox_is_saved_restored_and_forked,
     sandboxes_are_made_listed_and_removed,
     long_text_is_cut_and_the_rest_is_where_the_note_says,
     files_come_back_exactly_a_page_at_a_time,
@@ -97,6 +98,26 @@ fn a_failed_cell_keeps_its_output_and_says_what_to_do(rig: &Rig) {
     let id = &mcp.call("create_sandbox", json!({"checkpoint": false}))["sandbox_id"];
     let crash = json!({"code": "import os; os.abort()", "sandbox_id": id});
     assert_eq!(mcp.refused(RUN, crash, &["are gone"])["state"], "lost");
+}
+
+fn a_sandbox_is_saved_restored_and_forked(rig: &Rig) {
+    let mut mcp = Mcp::start(rig.shared());
+    mcp.run("x = 1");
+    mcp.call("save_snapshot", json!({"name": "one"}));
+    mcp.run("x = 2");
+    let live = mcp.call("fork_sandbox", json!({"count": 2}))["sandbox_ids"].clone();
+    let stored = mcp.call("fork_sandbox", json!({"snapshot": "one"}))["sandbox_ids"].clone();
+    for (id, value) in [(&live[0], "2"), (&live[1], "2"), (&stored[0], "1")] {
+        assert_eq!(mcp.call(RUN, json!({"code": "x", "sandbox_id": id}))["value"], value);
+    }
+    assert_eq!(mcp.call("list_sandboxes", json!({}))["count"], 4);
+    mcp.refused("restore_snapshot", json!({"name": "two"}), &["no snapshot", "has one"]);
+    mcp.call("restore_snapshot", json!({"name": "one"}));
+    assert_eq!(mcp.run("x")["value"], "1");
+
+    assert!(mcp.hang_up().success());
+    let is_live = |id: &Value| rig.shared().sessions(false).iter().any(|it| it.id == *id);
+    eventually("the forks end with the connection", || !is_live(&live[0]));
 }
 
 fn sandboxes_are_made_listed_and_removed(rig: &Rig) {

@@ -186,3 +186,22 @@ fn an_e2b_sandbox_is_one_and_the_same_through_every_replica() {
         204
     );
 }
+
+#[test]
+fn forks_and_snapshots_are_found_through_every_replica() {
+    let replicas = trio("blue");
+    let route = |rest: &str| format!("{SESSIONS}/forked{rest}");
+    cell(&replicas[0], "forked", "x = 1").json();
+    replicas[1].post(&route("/snapshots"), &json!({"name": "one", "keep": true})).json();
+    replicas[2].send("DELETE", &route(""), b"").json();
+    for (http, other) in replicas.iter().zip(replicas.iter().cycle().skip(1)) {
+        assert_eq!(http.get("/api/v1/snapshots").json()["snapshots"][0]["name"], "one");
+        let forked = http.post(&route("/fork"), &json!({"snapshot": "one"})).json();
+        let id = forked["session_ids"][0].as_str().unwrap();
+        assert_eq!(eval(other, id, "x"), "1");
+        other.send("DELETE", &format!("{SESSIONS}/{id}"), b"").json();
+    }
+    trio("red")[0].post(&route("/fork"), &json!({"snapshot": "one"})).refused(404);
+    replicas[1].send("DELETE", &route("/snapshots/one"), b"").json();
+    replicas[2].get(&route("/snapshots")).refused(404);
+}

@@ -15,12 +15,13 @@ use walkdir::WalkDir;
 
 use super::messages::{FromWorker, MAX_FRAME};
 use super::transfer::{self, FromClient, ToClient, make_parents, walk_error};
-use super::{archive, attributes, paths};
+use super::{archive, attributes, paths, scratch};
 
 /// Returns the last frame.
 pub(super) fn perform(
     FsOperation { path, action }: FsOperation,
     disk_bytes: u64,
+    own_folders: &[String],
     agent: &UnixStream,
 ) -> io::Result<FromWorker> {
     let names_a_folder = path.ends_with(b"/");
@@ -45,6 +46,10 @@ pub(super) fn perform(
         FsAction::Unlink => fs::remove_file(path),
         FsAction::ReadArchive => archive::pack(&path, disk_bytes, ToClient(agent)),
         FsAction::WriteArchive => archive::unpack(&path, FromClient::new(agent)),
+        FsAction::SaveScratch => scratch::save(own_folders, ToClient(agent)),
+        FsAction::LoadScratch { is_empty: true } => scratch::clear(own_folders),
+        FsAction::LoadScratch { is_empty: false } => scratch::clear(own_folders)
+            .and_then(|()| scratch::load(own_folders, FromClient::new(agent))),
     }?;
     Ok(FromWorker::Done { entries: Vec::new(), is_complete: true })
 }

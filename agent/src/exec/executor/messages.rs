@@ -22,6 +22,7 @@ pub(crate) enum Task {
     Fs {
         operation: FsOperation,
         disk_bytes: u64,
+        own_folders: Vec<String>,
     },
     /// Answered by empty [`FromWorker::Changes`] once it has begun.
     Watch {

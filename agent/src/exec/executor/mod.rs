@@ -10,6 +10,7 @@ mod fs;
 pub(crate) mod messages;
 mod monitor;
 mod paths;
+mod scratch;
 mod transfer;
 mod watch;
 
@@ -58,8 +59,8 @@ fn work(mut agent: &UnixStream, streams: Vec<OwnedFd>) -> io::Result<()> {
     match codec::read_blocking(&mut agent).map_err(io::Error::other)? {
         Task::Command(program) => monitor::run(program, streams, agent),
         Task::Watch { path, recursive } => watch::run(&path, recursive, agent),
-        Task::Fs { operation, disk_bytes } => {
-            fs::perform(operation, disk_bytes, agent)?.send(agent)
+        Task::Fs { operation, disk_bytes, own_folders } => {
+            fs::perform(operation, disk_bytes, &own_folders, agent)?.send(agent)
         }
     }
 }

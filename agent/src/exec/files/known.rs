@@ -30,6 +30,7 @@ struct Findings {
     entries: usize,
     /// Whether a changed file has another name, of which inotify says nothing.
     has_hard_link: bool,
+    leaves_times: bool,
 }
 
 impl KnownFiles {
@@ -40,7 +41,16 @@ impl KnownFiles {
 
     /// Returns the files that are new or changed since the last call.
     pub(crate) async fn update(&mut self, workdir: &Workdir) -> Listing {
-        let (mut findings, root) = (Findings::default(), workdir.folder.as_fd());
+        self.find_changes(workdir, Findings::default()).await
+    }
+
+    /// As [`Self::update`], for files that were copied with their times. Those need no mark.
+    pub(crate) async fn record_copies(&mut self, workdir: &Workdir) {
+        self.find_changes(workdir, Findings { leaves_times: true, ..Findings::default() }).await;
+    }
+
+    async fn find_changes(&mut self, workdir: &Workdir, mut findings: Findings) -> Listing {
+        let root = workdir.folder.as_fd();
         if let Some(paths) = self.watch.as_mut().and_then(Watch::touched) {
             for path in paths {
                 self.examine(workdir, path, &mut findings).await;
@@ -118,6 +128,9 @@ impl Findings {
         if stat.st_nlink > 1 {
             // A mark would look like a change under its other names.
             self.has_hard_link = true;
+            return Stamp::of(stat);
+        }
+        if self.leaves_times {
             return Stamp::of(stat);
         }
         let (marked, times) = mark(*stat);

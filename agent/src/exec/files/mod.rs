@@ -77,6 +77,12 @@ fn is(stat: &Stat, kind: FileType) -> bool {
 }
 
 impl Workdir {
+    /// False where it cannot be listed.
+    pub(crate) fn is_empty(&self) -> bool {
+        let is_dot = |entry: fs::DirEntry| matches!(entry.file_name().to_bytes(), b"." | b"..");
+        fs::Dir::read_from(&self.folder).is_ok_and(|mut all| all.all(|it| it.is_ok_and(is_dot)))
+    }
+
     pub(crate) fn open(root: BorrowedFd, scratch_folder: &str) -> io::Result<Self> {
         let folder = fs::openat(root, &scratch_folder[1..], FOLDER, Mode::empty())?;
         Ok(Self { folder, drafts: 0.into() })

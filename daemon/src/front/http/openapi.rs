@@ -21,6 +21,7 @@ const PARAMETERS: &[[&str; 4]] = &[
         "A path under /sandbox, or an absolute one that starts with %2F",
         "data.csv",
     ],
+    ["{name}", "name", "The snapshot's name", "loaded"],
     ["{call_id}", "call_id", "From the call", "3f2b8c1e-5a47-4d09-9c63-7e1d2a4b6f80"],
 ];
 

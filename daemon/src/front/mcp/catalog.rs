@@ -7,7 +7,7 @@ use emberd_proto::api::ProfileInfo;
 use rmcp::model::{Tool, ToolAnnotations};
 use schemars::JsonSchema;
 
-use super::tools::{cell, command, files, functions, sandboxes};
+use super::tools::{cell, command, files, functions, sandboxes, snapshots};
 use super::upstream::Upstreams;
 use super::{arguments, text};
 use crate::front::json;
@@ -41,6 +41,9 @@ impl Catalog {
             self.create_sandbox(),
             self.list_sandboxes(),
             self.remove_sandbox(),
+            self.save_snapshot(),
+            self.restore_snapshot(),
+            self.fork_sandbox(),
         ]
     }
 
@@ -182,6 +185,33 @@ impl Catalog {
         let tool =
             tool::<sandboxes::RemoveArguments>("remove_sandbox", "Remove a sandbox", description);
         annotate(self.in_sandbox(tool), Effect::Replaces, false)
+    }
+
+    fn save_snapshot(&self) -> Tool {
+        let description = "Saves a sandbox's variables and files under a name, for restore_snapshot \
+            and fork_sandbox. It replaces a snapshot of that name.";
+        let tool =
+            tool::<snapshots::SnapshotArguments>("save_snapshot", "Save a snapshot", description);
+        annotate(self.in_sandbox(tool), Effect::Replaces, false)
+    }
+
+    fn restore_snapshot(&self) -> Tool {
+        let description = "Puts a sandbox's variables and files back to a snapshot, any number of \
+            times. Whatever is newer is lost, and running commands end.";
+        let tool = tool::<snapshots::SnapshotArguments>(
+            "restore_snapshot",
+            "Restore a snapshot",
+            description,
+        );
+        annotate(self.in_sandbox(tool), Effect::Replaces, false)
+    }
+
+    fn fork_sandbox(&self) -> Tool {
+        let description = "Makes separate sandboxes that begin with this one's variables, packages \
+            and files, to try several ways from one state. Returns their `sandbox_ids`. Running \
+            commands are not copied.";
+        let tool = tool::<snapshots::ForkArguments>("fork_sandbox", "Fork a sandbox", description);
+        annotate(self.in_sandbox(tool), Effect::Adds, false)
     }
 
     /// Says what `sandbox_id` means to a tool that is of no use on a throwaway sandbox.

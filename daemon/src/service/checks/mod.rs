@@ -126,6 +126,14 @@ impl Ruff<'_> {
 }
 
 impl Imports {
+    pub(super) fn copy(&self) -> Self {
+        Self(self.0.lock().clone().into())
+    }
+
+    pub(super) fn replace_with(&self, other: &Self) {
+        *self.0.lock() = other.copy().0.into_inner();
+    }
+
     fn remember(&self, imported: Vec<(String, String)>) {
         let mut known = self.0.lock();
         for (name, statement) in imported {

@@ -9,6 +9,7 @@ mod installer;
 mod magics;
 mod registry;
 mod session;
+mod snapshots;
 mod update;
 mod workspace;
 
@@ -23,6 +24,7 @@ use tokio::sync::mpsc;
 pub use self::registry::{Sessions, TetherGuard, check_id};
 pub(super) use self::session::SessionUse;
 use self::session::{End, Session, SessionSandbox};
+pub use self::snapshots::Snapshots;
 use super::{Caller, Service, validation};
 use crate::runtime::SandboxLimits;
 use crate::sandbox::cancelled;
@@ -132,7 +134,8 @@ impl Service {
             Some(_) => self.quota.for_session().await?,
             None => self.quota.for_run(&profile.name).await?,
         };
-        let lease = pool.acquire(&session.owner).await?;
+        let preferred = session.preferred_container.get().copied();
+        let lease = pool.acquire_from(&session.owner, preferred).await?;
         lease.attach(pool.environment().as_ref()).await?;
         if options.mount_home {
             lease.sandbox().mount_home().await?;

@@ -1,7 +1,7 @@
 //! One session: its place in a container, who is using it, and how it ended.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use emberd_proto::api::{Done, Failure, FailureKind, SessionInfo, SessionOptions};
@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::idle;
 use crate::config::Profile;
 use crate::sandbox::{Sandbox, Taint, cancelled};
-use crate::scheduler::{Lease, QuotaPermit};
+use crate::scheduler::{ContainerId, Lease, QuotaPermit};
 use crate::service::checks::Imports;
 use crate::types::Owner;
 
@@ -29,6 +29,8 @@ pub(in crate::service) struct Session {
     /// Held while the sandbox is being acquired, paused or resumed.
     pub(super) slot: sync::Mutex<Option<Arc<SessionSandbox>>>,
     pub(super) state: Mutex<SessionState>,
+    /// For a fork: where its original ran, and so where it shares the most memory.
+    pub(super) preferred_container: OnceLock<ContainerId>,
     pub(super) woken: Notify,
     pub(super) imports: Imports,
     /// Follows `state.info.is_suspended`, for requests to wait on.
@@ -147,6 +149,7 @@ impl Session {
             turn: ().into(),
             slot: None.into(),
             state: state.into(),
+            preferred_container: OnceLock::new(),
             woken: Notify::new(),
             imports: Imports::default(),
             is_suspended: watch::Sender::new(false),

@@ -8,6 +8,7 @@ pub(super) mod frames;
 mod fs;
 mod runs;
 mod sessions;
+mod snapshots;
 mod status;
 mod tool_calls;
 mod transcript;
@@ -24,6 +25,7 @@ pub(super) fn all() -> Vec<Route> {
         batch::routes(),
         execute::routes(),
         sessions::routes(),
+        snapshots::routes(),
         commands::routes(),
         files::routes(),
         fs::routes(),

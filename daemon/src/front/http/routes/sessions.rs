@@ -29,7 +29,7 @@ const SESSION: &str = "/api/v1/sessions/{session_id}";
 /// What a route that begins `/api/v1/sessions/ID` names.
 pub(super) struct Target {
     pub(super) id: String,
-    /// What follows `/files/` or `/archive/`. A file's name need not be UTF-8.
+    /// What follows `/files/`, `/archive/` or `/snapshots/`. A file's name need not be UTF-8.
     pub(super) path: Vec<u8>,
     pub(super) command_id: String,
 }

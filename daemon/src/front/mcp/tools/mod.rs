@@ -8,6 +8,7 @@ pub(super) mod displays;
 pub(super) mod files;
 pub(super) mod functions;
 pub(super) mod sandboxes;
+pub(super) mod snapshots;
 
 use emberd_proto::api::Failure;
 use rmcp::model::JsonObject;
@@ -34,6 +35,9 @@ pub(super) async fn call(call: &Call, name: &str, given: JsonObject) -> Option<A
             "create_sandbox" => sandboxes::create(call, parse(given)?).await?,
             "list_sandboxes" => sandboxes::list(call, parse(given)?).await?,
             "remove_sandbox" => sandboxes::remove(call, parse(given)?).await?,
+            "save_snapshot" => snapshots::save(call, parse(given)?).await?,
+            "restore_snapshot" => snapshots::restore(call, parse(given)?).await?,
+            "fork_sandbox" => snapshots::fork(call, parse(given)?).await?,
             "search_functions" if let Some(upstreams) = upstreams => {
                 functions::search(upstreams, parse(given)?).await?
             }
