@@ -116,6 +116,23 @@ def test_a_cell_is_undone(client):
     session.close()
 
 
+def test_a_session_is_saved_forked_and_restored(client, session):
+    session.execute("x = 1")
+    saved = session.snapshot("one")
+    assert session.snapshots() == client.snapshots() == [saved]
+    assert (saved.session_id, saved.name, saved.keep) == (session.id, "one", False)
+    session.execute("x = 2")
+    forks = session.fork(2) + session.fork(snapshot="one")
+    branches = [client.session(each.id) for each in forks]
+    session.restore("one")
+    assert [each.execute("x").value for each in [*branches, session]] == ["2", "2", "1", "1"]
+    session.delete_snapshot("one")
+    with pytest.raises(emberd.NotFoundError):
+        session.restore("one")
+    for branch in branches:
+        branch.close()
+
+
 def test_tasks_share_an_async_client():
     async def source():
         yield b"a"

@@ -56,6 +56,12 @@ export class Client {
     return Object.values(answer.sessions);
   }
 
+  /** The snapshots of every session, those that have ended too. */
+  async snapshots({ signal }: api.Abortable = {}): Promise<api.Snapshot[]> {
+    const call = { method: "GET", path: "/snapshots", signal } as const;
+    return (await this.#http.json<{ snapshots: api.Snapshot[] }>(call)).snapshots;
+  }
+
   async *#batch(json: object, signal: AbortSignal | undefined): api.Stream<api.BatchItem> {
     const lines = this.#http.lines<BatchLine>({ method: "POST", path: "/batch", json, signal });
     for await (const line of lines) yield decodeBatchLine(line);

@@ -53,6 +53,34 @@ export class Session extends Workspace {
     return wire.decodeResult(await this.#http.json(this.#call("POST", "/undo", options)));
   }
 
+  /** Makes `count` new sessions with this one's variables, packages and files. */
+  async fork(count = 1, { signal, ...options }: api.ForkOptions = {}): Promise<Session[]> {
+    const call = { ...this.#call("POST", "/fork"), json: { ...options, count }, signal };
+    const { session_ids } = await this.#http.json<{ session_ids: string[] }>(call);
+    return session_ids.map((id) => new Session(this.#http, id));
+  }
+
+  /** Keeps the variables, packages and files as they are now. */
+  snapshot(name: string, { signal, ...options }: api.SnapshotOptions = {}): Promise<api.Snapshot> {
+    const json = { ...options, name };
+    return this.#http.json({ ...this.#call("POST", "/snapshots"), json, signal });
+  }
+
+  /** Ends the session's processes, and goes back to a snapshot. */
+  async restore(name: string, options?: api.Abortable): Promise<void> {
+    await this.#http.json({ ...this.#call("POST", "/restore", options), json: { name } });
+  }
+
+  /** Oldest first. */
+  async snapshots(options?: api.Abortable): Promise<api.Snapshot[]> {
+    const call = this.#call("GET", "/snapshots", options);
+    return (await this.#http.json<{ snapshots: api.Snapshot[] }>(call)).snapshots;
+  }
+
+  async deleteSnapshot(name: string, options?: api.Abortable): Promise<void> {
+    await this.#http.json(this.#call("DELETE", `/snapshots/${wire.encodeSegment(name)}`, options));
+  }
+
   /** Installs packages, each named as in requirements.txt, and says what was done. */
   async install(packages: readonly string[], options: api.TimedOptions = {}): Promise<string> {
     const json = { packages, timeout: options.timeout };

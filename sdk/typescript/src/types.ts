@@ -173,6 +173,33 @@ export interface SessionInfo {
   cpu_ms: number;
 }
 
+export interface ForkOptions extends Abortable {
+  /** The snapshot to begin from, in place of the session as it is now. */
+  snapshot?: string;
+  /** In seconds, in place of the session's own. */
+  idle_timeout?: number;
+  /** Whether `random` and `numpy.random` carry on where they were, and are not seeded anew. */
+  keep_random_state?: boolean;
+}
+
+export interface SnapshotOptions extends Abortable {
+  /** Whether it takes the place of one with that name. */
+  replace?: boolean;
+  /** Whether it outlives its session, until it is deleted. */
+  keep?: boolean;
+}
+
+export interface Snapshot {
+  session_id: string;
+  name: string;
+  profile: string;
+  /** In ISO 8601. */
+  created_at: string;
+  /** In bytes, on the daemon's disk. */
+  size: number;
+  keep: boolean;
+}
+
 /** Gets a call's arguments in order, then its keyword arguments as one object if it has any. */
 // biome-ignore lint/suspicious/noExplicitAny: the function says what it takes.
 export type ToolFunction = (...args: any[]) => unknown;

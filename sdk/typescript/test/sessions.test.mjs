@@ -23,6 +23,24 @@ for (const [way, client] of clients) {
       await session.close();
     });
 
+    sessionTest("a session is saved, forked and restored", async (session) => {
+      await session.execute("x = 1");
+      const saved = await session.snapshot("one");
+      assert.deepEqual([await session.snapshots(), await client.snapshots()], [[saved], [saved]]);
+      await session.execute("x = 2");
+      const branches = [
+        ...(await session.fork(2)),
+        ...(await session.fork(1, { snapshot: "one" })),
+      ];
+      await session.restore("one");
+      const values = [];
+      for (const each of [...branches, session]) values.push((await each.execute("x")).value);
+      assert.deepEqual(values, ["2", "2", "1", "1"]);
+      await session.deleteSnapshot("one");
+      await assert.rejects(session.restore("one"), { code: "not_found" });
+      for (const branch of branches) await branch.close();
+    });
+
     sessionTest("a cell reads its stdin and displays", async (session) => {
       const { outputs } = await session.execute("input()", { stdin: "a" });
       assert.deepEqual(outputs, [{ data: { "text/plain": "'a'" }, metadata: {}, is_result: true }]);

@@ -9,7 +9,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._async import AsyncClient, AsyncSession
     from ._async_workspace import AsyncCommand
-    from ._calls import RunOptions, RunRequest, SessionOptions
+    from ._calls import ForkOptions, RunOptions, RunRequest, SessionOptions
     from ._default_client import run
     from ._errors import (
         BusyError,
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         LimitHit,
         Result,
         SessionInfo,
+        Snapshot,
         Status,
         Text,
         Usage,
@@ -91,6 +92,7 @@ __all__ = [
     "FileError",
     "FileList",
     "ForbiddenError",
+    "ForkOptions",
     "Image",
     "InvalidRequestError",
     "LimitHit",
@@ -101,6 +103,7 @@ __all__ = [
     "Session",
     "SessionInfo",
     "SessionOptions",
+    "Snapshot",
     "Status",
     "Stream",
     "Text",

@@ -14,7 +14,7 @@ from ._async_workspace import AsyncWorkspace
 from ._endpoint import Endpoint
 from ._errors import ExpiredError, NotFoundError, from_response
 from ._http import BrokenAnswerError
-from ._results import BatchItem, Event, File, FileList, Result, SessionInfo
+from ._results import BatchItem, Event, File, FileList, Result, SessionInfo, Snapshot
 from ._streams import AsyncStream
 from ._tools import Tools, offer
 
@@ -71,6 +71,9 @@ class AsyncClient:
 
     async def sessions(self) -> list[SessionInfo]:
         return await self._ask(calls.sessions())
+
+    async def snapshots(self) -> list[Snapshot]:
+        return await self._ask(calls.snapshots())
 
     async def aclose(self) -> None:
         await self._pool.aclose()
@@ -141,6 +144,7 @@ class AsyncSession(AsyncWorkspace):
         self.id = session_id
         self._calls = calls.SessionCalls(session_id)
         self._ask, self._send = client._ask, client._send
+        self._session_named = client.session
 
     async def execute(
         self,
@@ -173,6 +177,24 @@ class AsyncSession(AsyncWorkspace):
 
     async def undo(self) -> Result:
         return await self._ask(self._calls.undo())
+
+    async def fork(
+        self, count: int = 1, **options: Unpack[calls.ForkOptions]
+    ) -> list[AsyncSession]:
+        ids = await self._ask(self._calls.fork(count, options))
+        return [self._session_named(each) for each in ids]
+
+    async def snapshot(self, name: str, *, replace: bool = False, keep: bool = False) -> Snapshot:
+        return await self._ask(self._calls.snapshot(name, replace, keep))
+
+    async def restore(self, name: str) -> None:
+        await self._ask(self._calls.restore(name))
+
+    async def snapshots(self) -> list[Snapshot]:
+        return await self._ask(self._calls.snapshots())
+
+    async def delete_snapshot(self, name: str) -> None:
+        await self._ask(self._calls.delete_snapshot(name))
 
     async def install(self, *packages: str, timeout: float | None = None) -> str:
         return await self._ask(self._calls.install(packages, timeout))

@@ -62,6 +62,15 @@ class SessionOptions(TypedDict, total=False):
     """Whether a cell that kills the interpreter is rolled back, and `undo` works."""
 
 
+class ForkOptions(TypedDict, total=False):
+    snapshot: str | None
+    """The snapshot to begin from, in place of the session as it is now."""
+    idle_timeout: float | None
+    """In seconds, in place of the session's own."""
+    keep_random_state: bool
+    """Whether `random` and `numpy.random` carry on where they were, and are not seeded anew."""
+
+
 @dataclass
 class Call(Generic[T]):
     """A request. `read` turns the next piece of its answer, or b"" at the end, into values."""
@@ -105,6 +114,10 @@ def sessions() -> Call[list[results.SessionInfo]]:
     return Call("GET", "/sessions", _whole(results.session_list))
 
 
+def snapshots() -> Call[list[results.Snapshot]]:
+    return Call("GET", "/snapshots", _whole(results.snapshot_list))
+
+
 def build_steps() -> Call[list[str]]:
     return Call("GET", "/builds", _whole(lambda json: [each["step"] for each in json["builds"]]))
 
@@ -126,6 +139,23 @@ class SessionCalls:
 
     def undo(self) -> Call[results.Result]:
         return Call("POST", f"{self._path}/undo", _whole(results.result))
+
+    def fork(self, count: int, options: ForkOptions) -> Call[list[str]]:
+        body = {"count": count, **options}
+        return _post(f"{self._path}/fork", body, _whole(lambda json: list(json["session_ids"])))
+
+    def snapshot(self, name: str, replace: bool, keep: bool) -> Call[results.Snapshot]:
+        body = {"name": name, "replace": replace, "keep": keep}
+        return _post(f"{self._path}/snapshots", body, _whole(results.snapshot))
+
+    def restore(self, name: str) -> Call[str]:
+        return _post(f"{self._path}/restore", {"name": name}, _whole(_message))
+
+    def snapshots(self) -> Call[list[results.Snapshot]]:
+        return Call("GET", f"{self._path}/snapshots", _whole(results.snapshot_list))
+
+    def delete_snapshot(self, name: str) -> Call[str]:
+        return Call("DELETE", f"{self._path}/snapshots/{_segment(name)}", _whole(_message))
 
     def install(self, packages: Sequence[str], timeout: float | None) -> Call[str]:
         body = {"packages": packages, "timeout": timeout}

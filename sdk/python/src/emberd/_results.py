@@ -158,6 +158,20 @@ class SessionInfo:
     cpu_ms: int
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """A session's variables, packages and files at one moment."""
+
+    session_id: str
+    name: str
+    profile: str
+    created_at: datetime
+    size: int
+    """In bytes, on the daemon's disk."""
+    keep: bool
+    """Whether it outlives its session."""
+
+
 Event = Union[Text, Image, Display, Result]
 
 
@@ -189,6 +203,14 @@ def file_list(json: Any) -> FileList:
 def session_info(json: Any) -> SessionInfo:
     created_at, last_activity = _time(json["created_at"]), _time(json["last_activity"])
     return _build(SessionInfo, json, created_at=created_at, last_activity=last_activity)
+
+
+def snapshot(json: Any) -> Snapshot:
+    return _build(Snapshot, json, created_at=_time(json["created_at"]))
+
+
+def snapshot_list(json: Any) -> list[Snapshot]:
+    return [snapshot(each) for each in json["snapshots"]]
 
 
 def session_list(json: Any) -> list[SessionInfo]:

@@ -11,7 +11,7 @@ from . import _progress as progress
 from ._endpoint import Endpoint
 from ._errors import ExpiredError, NotFoundError, from_response
 from ._http import BrokenAnswerError
-from ._results import BatchItem, Event, File, FileList, Result, SessionInfo
+from ._results import BatchItem, Event, File, FileList, Result, SessionInfo, Snapshot
 from ._streams import Stream
 from ._sync_connection import Connection, Pool
 from ._sync_workspace import Workspace
@@ -81,6 +81,10 @@ class Client:
     def sessions(self) -> list[SessionInfo]:
         return self._ask(calls.sessions())
 
+    def snapshots(self) -> list[Snapshot]:
+        """Those of every session, the ended ones too."""
+        return self._ask(calls.snapshots())
+
     def close(self) -> None:
         """Closes the connections. Sessions live on."""
         self._pool.close()
@@ -149,6 +153,7 @@ class Session(Workspace):
         self.id = session_id
         self._calls = calls.SessionCalls(session_id)
         self._ask, self._send = client._ask, client._send
+        self._session_named = client.session
 
     def execute(
         self,
@@ -191,6 +196,29 @@ class Session(Workspace):
         The result's `files` are those that the cell changed, which stay as they are.
         """
         return self._ask(self._calls.undo())
+
+    def fork(self, count: int = 1, **options: Unpack[calls.ForkOptions]) -> list[Session]:
+        """Makes new sessions with this one's variables, packages and files."""
+        ids = self._ask(self._calls.fork(count, options))
+        return [self._session_named(each) for each in ids]
+
+    def snapshot(self, name: str, *, replace: bool = False, keep: bool = False) -> Snapshot:
+        """Keeps the variables, packages and files as they are now.
+
+        With `keep` it outlives the session, for `fork(snapshot=name)`, until it is deleted.
+        """
+        return self._ask(self._calls.snapshot(name, replace, keep))
+
+    def restore(self, name: str) -> None:
+        """Ends the session's processes, and goes back to a snapshot."""
+        self._ask(self._calls.restore(name))
+
+    def snapshots(self) -> list[Snapshot]:
+        """Oldest first."""
+        return self._ask(self._calls.snapshots())
+
+    def delete_snapshot(self, name: str) -> None:
+        self._ask(self._calls.delete_snapshot(name))
 
     def install(self, *packages: str, timeout: float | None = None) -> str:
         """Installs packages, each named as in requirements.txt, and says what was done."""
