@@ -26,21 +26,25 @@ fn main() -> anyhow::Result<()> {
         return python_command::exec();
     }
     confine::sys::reset_inherited_state();
-    let mut link = connect().context("cannot reach the daemon")?;
+    let (mut link, lifeline) = connect().context("cannot reach the daemon")?;
     let setup: Setup = codec::read_blocking(&mut link)?;
     // Everything that forks comes first, while this process has never held a user's bytes.
-    let started = Container::start(setup, &link);
+    let started = Container::start(setup, &link, &lifeline);
     let reply: SetupReply = started.as_ref().map(|it| it.greeting.clone()).map_err(Clone::clone);
     link.write_all(&codec::encode(&reply)?)?;
-    server::serve(started?, link)
+    server::serve(started?, link, lifeline)
 }
 
-/// An engine's container is given the path of a socket, and an embedded one a connection as stdin.
-fn connect() -> std::io::Result<UnixStream> {
+/// The link and the lifeline. An engine's container is given the path of a socket, and an embedded
+/// one the two connections as stdin and stdout.
+fn connect() -> std::io::Result<(UnixStream, UnixStream)> {
     if let Some(path) = std::env::args_os().nth(1) {
-        return UnixStream::connect(path);
+        return Ok((UnixStream::connect(&path)?, UnixStream::connect(&path)?));
     }
     let link = std::io::stdin().as_fd().try_clone_to_owned()?;
-    rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?)?;
-    Ok(link.into())
+    let lifeline = std::io::stdout().as_fd().try_clone_to_owned()?;
+    let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    Ok((link.into(), lifeline.into()))
 }

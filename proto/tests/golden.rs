@@ -328,3 +328,16 @@ fn session_replies() {
     }
     pin(&ServerFrame::Tether(2), &format!("07000000 {two}"));
 }
+
+#[test]
+fn the_takeover_of_an_agent() {
+    use emberd_proto::link::takeover::{Exported, Hello, Order};
+    pin(
+        &Hello { link_version: 1, sandboxes: vec![7] },
+        "01000000 0100000000000000 0700000000000000",
+    );
+    pin(&Order::Resume, "00000000");
+    pin(&Order::Export(7), "01000000 0700000000000000");
+    pin(&Exported::Bytes(b"a".into()), "00000000 0100000000000000 61");
+    pin(&Exported::End(Ok(())), "01000000 00000000");
+}

@@ -31,6 +31,7 @@ fn the_package_has_all_of_its_parts() {
         "usr/lib/systemd/system/emberd-http.socket",
         "usr/lib/systemd/user/emberd.service",
         "usr/lib/sysusers.d/emberd.conf",
+        "usr/lib/emberd/keep-sessions.conf",
         "usr/share/bash-completion/completions/emberd",
         "usr/share/zsh/vendor-completions/_emberd",
         "usr/share/doc/emberd/examples/apparmor/emberd-container",

@@ -151,7 +151,7 @@ fn a_container_that_raised_an_alert_takes_no_new_sandbox(rig: &Rig) {
 }
 
 fn a_paused_session_does_not_outlive_its_daemon(rig: &Rig) {
-    let mut daemon = rig.home().serve();
+    let mut daemon = rig.home().set("EMBERD_RESTART_TIMEOUT", "0").serve();
     let session = daemon.session("default");
     let pid = runner(&session);
     // A thread would keep it from being paused.

@@ -66,6 +66,8 @@ fn an_activated_socket_is_served_and_left_in_place_and_no_port_is_opened() {
 fn an_activated_port_is_served() {
     let daemon = activate(rig!(EmbeddedRecycle).home(), &["127.0.0.2"]).unwrap();
     let url = format!("http://{}", daemon.status().http_address.unwrap());
+    // It is still the same one after a restart in place.
+    daemon.cli(["restart"]).ok();
     assert!(url.starts_with("http://127.0.0.2:"), "{url}");
     assert_eq!(daemon.cli(["--url", &url, "run", "-c", "print(1)"]).ok(), "1\n");
 }

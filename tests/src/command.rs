@@ -1,8 +1,8 @@
 //! A session's commands and file system, seen through the present protocol without `async`.
 
 use emberd_proto::api::{
-    Client, ClientError, Command, CommandInfo, Failure, FollowCommand, Operation, Outcome, Output,
-    RunCommand, StartCommand, Status,
+    Client, ClientError, Command, CommandInfo, Event, Failure, FollowCommand, Operation, Outcome,
+    Output, RunCommand, StartCommand, Status,
 };
 
 use crate::Session;
@@ -31,6 +31,23 @@ impl Session {
             Err(ClientError::Failed(failure)) => Err(failure),
             answer => Ok(answer.expect("the daemon answers")),
         }
+    }
+
+    /// As [`Self::call`], but shows each event to `watch`.
+    pub fn watch<O: Operation>(
+        &self,
+        request: impl FnOnce(String) -> O,
+        mut watch: impl FnMut(Event),
+    ) -> Result<O::Reply, ClientError> {
+        let (request, input) = (request(self.id.clone()), tokio::io::empty());
+        let on_event = |event| {
+            watch(event);
+            Ok(())
+        };
+        block_on(async {
+            let mut client = Client::connect(&self.socket).await?;
+            client.call(request, input, on_event, std::future::pending()).await
+        })
     }
 
     pub fn try_exec(&self, command: Command, stdin: &[u8]) -> Result<RanCommand, Failure> {

@@ -84,11 +84,11 @@ use self::template::Template;
 pub(crate) const START_TIME: Duration = Duration::from_secs(5);
 
 /// Steps 1 and 2. Returns in PID 1 of the container.
-pub(crate) fn enter_container(setup: &Setup, link: &UnixStream) -> Result<()> {
+pub(crate) fn enter_container(setup: &Setup, lifeline: &UnixStream) -> Result<()> {
     set_no_new_privs(true).context("cannot set no-new-privileges")?;
     rlimits::raise_own_open_files()?;
     if let Some(root) = &setup.rootfs {
-        rootfs::enter(root, setup, link)?;
+        rootfs::enter(root, setup, lifeline)?;
     }
     ensure!(getpid().is_init(), "the agent is not PID 1 of its container");
     Ok(())

@@ -22,7 +22,7 @@ use super::{privileges, sys};
 const STAGE: &str = "/tmp";
 
 /// Returns in PID 1 of the new container. The calling process stays outside, to end it.
-pub(super) fn enter(root: &RootFs, setup: &Setup, link: &UnixStream) -> Result<()> {
+pub(super) fn enter(root: &RootFs, setup: &Setup, lifeline: &UnixStream) -> Result<()> {
     let namespaces = UnshareFlags::NEWNS
         | UnshareFlags::NEWPID
         | UnshareFlags::NEWNET
@@ -44,7 +44,7 @@ pub(super) fn enter(root: &RootFs, setup: &Setup, link: &UnixStream) -> Result<(
         privileges::enter_user_namespace(namespaces)?;
     }
     if let Some(agent) = sys::fork(UnshareFlags::empty()).context("cannot start the container")? {
-        kill_on_hangup(agent, link);
+        kill_on_hangup(agent, lifeline);
     }
     mounts::stop_propagation()?;
     build_root(root, setup, mappings)?;
@@ -56,10 +56,11 @@ pub(super) fn enter(root: &RootFs, setup: &Setup, link: &UnixStream) -> Result<(
     sys::install_filter(&root.syscall_filter).context("cannot install the seccomp filter")
 }
 
-/// Kills the container when the daemon hangs up, and exits once nothing is left of it.
-fn kill_on_hangup(agent: Pid, link: &UnixStream) -> ! {
+/// Kills the container when its lifeline closes, and exits once nothing is left of it.
+fn kill_on_hangup(agent: Pid, lifeline: &UnixStream) -> ! {
     if let Ok(exited) = process::pidfd_open(agent, PidfdFlags::empty()) {
-        let mut either = [PollFd::new(&exited, PollFlags::IN), PollFd::new(link, PollFlags::RDHUP)];
+        let mut either =
+            [PollFd::new(&exited, PollFlags::IN), PollFd::new(lifeline, PollFlags::RDHUP)];
         let _ = rustix::io::retry_on_intr(|| poll(&mut either, None));
     }
     let _ = process::kill_process(agent, Signal::KILL);

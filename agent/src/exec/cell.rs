@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use emberd_proto::api::{ErrorInfo, Failure, FailureKind, Outcome, State, Status};
-use emberd_proto::link::{CellJob, Report};
+use emberd_proto::link::{CellJob, LastCell, Report};
 use tokio::time::timeout;
 
 use super::channel::Replies;
@@ -17,6 +17,7 @@ use super::output::resize_pipe;
 use super::runner::Runner;
 use super::sandbox::Sandbox;
 use super::supervisor::{self, Kind, RunnerRequest};
+use super::sync::lock;
 use super::{rollback, watchdog};
 
 pub(crate) async fn run(
@@ -28,7 +29,7 @@ pub(crate) async fn run(
     let CellJob { limits, checkpoint, may_install, .. } = job;
     sandbox.forget_cancel();
     // Taken now, so that a cell that does not run leaves it to no later one.
-    let tools = super::sync::lock(&sandbox.tool_socket).take();
+    let tools = lock(&sandbox.tool_socket).take();
     let mut runner = sandbox.runner.lock().await;
     let is_blank = prepare(factory, sandbox, &mut runner, checkpoint, limits.memory_bytes).await?;
     runner.meter.renew_allowance(&limits, &sandbox.checkpoints)?;
@@ -82,6 +83,7 @@ pub(crate) async fn run(
     if checkpoint {
         runner.last_changes.clone_from(&changed);
     }
+    record_last(sandbox, &report, replies);
     drop(runner);
     report.outcome.limits_hit.extend(sandbox.workdir.send(changed, None, replies).await?);
     Ok(report)
@@ -89,6 +91,23 @@ pub(crate) async fn run(
 
 fn pack(env: &[(String, String)]) -> String {
     env.iter().flat_map(|(name, value)| [name, "=", value, "\0"]).collect()
+}
+
+fn record_last(sandbox: &Sandbox, report: &Report, replies: &Replies) {
+    let mut last = lock(&sandbox.last_cell);
+    *last = Some(LastCell {
+        number: last.map_or(0, |it| it.number) + 1,
+        status: report.outcome.status,
+        state: report.state,
+        is_unreported: replies.is_broken(),
+    });
+}
+
+/// Waits for any cell that is running, and reports the latest.
+pub(crate) async fn last(sandbox: &Sandbox) -> Option<LastCell> {
+    let _runner = sandbox.runner.lock().await;
+    let mut last = lock(&sandbox.last_cell);
+    last.as_mut().map(|it| std::mem::replace(it, LastCell { is_unreported: false, ..*it }))
 }
 
 /// Goes back to before the last cell, and lists the files that it changed, which stay as they are.

@@ -21,8 +21,12 @@ pub(crate) struct Container {
 }
 
 impl Container {
-    pub(crate) fn start(setup: Setup, link: &UnixStream) -> Result<Self, Failure> {
-        confine::enter_container(&setup, link).map_err(Failure::unavailable)?;
+    pub(crate) fn start(
+        setup: Setup,
+        link: &UnixStream,
+        lifeline: &UnixStream,
+    ) -> Result<Self, Failure> {
+        confine::enter_container(&setup, lifeline).map_err(Failure::unavailable)?;
         // The cgroup's files are opened now, since the next step hides them.
         let folder =
             Path::new(if setup.is_shared { paths::SANDBOX_CGROUPS } else { paths::CGROUP });

@@ -9,20 +9,21 @@ const STALL: Duration = Duration::from_millis(200);
 
 pub(crate) struct Deadline {
     at: Instant,
-    /// The CPU time that the code would have had by then, alone on the machine.
-    cpu_due: Duration,
+    /// The CPU time that the code would have had by then, alone on the machine. `None` where
+    /// the daemon cannot extend it.
+    cpu_due: Option<Duration>,
     stalled: Duration,
 }
 
 impl Deadline {
     pub(crate) fn new(timeout: Duration, millicpus: u32) -> Self {
-        let cpu_due = timeout * millicpus.min(1000) / 1000;
+        let cpu_due = Some(timeout * millicpus.min(1000) / 1000);
         Self { at: Instant::now() + timeout, cpu_due, stalled: Duration::ZERO }
     }
 
-    /// One that nothing extends.
+    /// One that only a stall of the agent extends, as between two daemons.
     pub(crate) fn fixed(timeout: Duration) -> Self {
-        Self::new(timeout, 0)
+        Self { cpu_due: None, ..Self::new(timeout, 0) }
     }
 
     pub(crate) fn postpone(&mut self, by: Duration) {
@@ -43,7 +44,10 @@ impl Deadline {
     /// `extension` is what the daemon has granted. It is no use to code that has had its CPU time.
     pub(crate) fn has_passed(&self, extension: Duration, cpu: Duration) -> bool {
         let Some(past) = Instant::now().checked_duration_since(self.at) else { return false };
-        past >= extension + self.stalled || cpu >= self.cpu_due
+        match self.cpu_due {
+            Some(cpu_due) => past >= extension + self.stalled || cpu >= cpu_due,
+            None => past >= self.stalled,
+        }
     }
 }
 

@@ -31,7 +31,7 @@ pub(crate) struct Factory {
     pub(crate) template: Arc<Template>,
     pub(crate) agent_memory: Arc<AgentMemory>,
     pub(crate) confiner: Confiner,
-    placement: CgroupPlacement,
+    pub(crate) placement: CgroupPlacement,
     baseline_bytes: u64,
     proxy: ProxyLink,
 }
@@ -40,9 +40,11 @@ impl Factory {
     pub(crate) fn new(container: Container, link: DaemonLink) -> Result<Self> {
         let placement = match container.cgroup {
             None => CgroupPlacement::None,
-            Some(parent) if container.setup.is_shared => {
-                CgroupPlacement::Sandbox { parent, link: link.clone(), channel: None.into() }
-            }
+            Some(parent) if container.setup.is_shared => CgroupPlacement::Sandbox {
+                parent,
+                link: link.clone(),
+                channel: std::sync::Mutex::default(),
+            },
             Some(own) => CgroupPlacement::Container(own.of_container()?.into()),
         };
         Ok(Self {

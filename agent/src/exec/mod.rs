@@ -34,6 +34,7 @@ mod sandbox;
 pub(crate) mod server;
 mod supervisor;
 mod sync;
+mod takeover;
 mod tools;
 mod transfer;
 mod watchdog;

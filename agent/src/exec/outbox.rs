@@ -17,7 +17,11 @@ impl Outbox {
         let (sender, mut unsent) = mpsc::unbounded_channel::<(_, Option<oneshot::Sender<()>>)>();
         let send_all = async move {
             while let Some((message, waiter)) = unsent.recv().await {
-                replies.send(message).await?;
+                // A session outlives its daemon, so its cell has to come to a proper end unheard.
+                replies
+                    .send(message)
+                    .await
+                    .or_else(|why| replies.is_broken().then_some(()).ok_or(why))?;
                 waiter.map(|waiter| waiter.send(()));
             }
             Ok(())

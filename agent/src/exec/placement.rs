@@ -9,6 +9,10 @@ use tokio::sync::Mutex;
 
 use super::channel::DaemonLink;
 use super::meter::{Cgroup, Hierarchy};
+use super::sync::lock;
+
+/// Locked from each question to its answer.
+type JoinChannel = Mutex<Option<Channel<FromAgent, ToAgent>>>;
 
 pub(crate) enum CgroupPlacement {
     None,
@@ -19,7 +23,7 @@ pub(crate) enum CgroupPlacement {
         parent: Hierarchy,
         link: DaemonLink,
         /// Opened on first use: nothing may follow the greeting until the daemon has spoken.
-        channel: Mutex<Option<Channel<FromAgent, ToAgent>>>,
+        channel: std::sync::Mutex<Arc<JoinChannel>>,
     },
 }
 
@@ -27,6 +31,7 @@ impl CgroupPlacement {
     /// Returns once `runner` is in the cgroup that limits `sandbox`.
     pub(crate) async fn join(&self, sandbox: SandboxId, runner: Pid) -> Result<()> {
         let Self::Sandbox { link, channel, .. } = self else { return Ok(()) };
+        let channel = lock(channel).clone();
         let mut channel = channel.lock().await;
         let (sender, receiver) = channel.get_or_insert_with(|| link.open());
         sender.send(FromAgent::JoinCgroup(sandbox, runner.as_raw_pid().cast_unsigned())).await?;
@@ -34,6 +39,13 @@ impl CgroupPlacement {
             bail!("the daemon broke the protocol");
         };
         Ok(joined?)
+    }
+
+    /// Call it first on a new link: its daemon takes the first channel to be this one.
+    pub(crate) fn reconnect(&self) {
+        if let Self::Sandbox { link, channel, .. } = self {
+            *lock(channel) = Arc::new(Some(link.open()).into());
+        }
     }
 
     /// The cgroup that limits `sandbox`, once a process has joined it.

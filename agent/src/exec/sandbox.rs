@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use emberd_proto::api::{Exit, Failure, Measurement};
-use emberd_proto::link::{ContainerLimits, SandboxId, paths};
+use emberd_proto::link::{ContainerLimits, LastCell, SandboxId, paths};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Errno;
 use rustix::process::{self, Pid, RawPid, Signal, WaitOptions};
@@ -54,6 +54,7 @@ pub(crate) struct Sandbox {
     /// What the daemon has added to the running code's time limit.
     pub(crate) extension: sync::Mutex<Duration>,
     pub(crate) installs: Arc<Installs>,
+    pub(crate) last_cell: sync::Mutex<Option<LastCell>>,
     /// The runner's end of the socket for tools, until it has been sent with the code.
     pub(crate) tool_socket: sync::Mutex<Option<std::os::fd::OwnedFd>>,
     is_stopped: AtomicBool,
@@ -96,6 +97,7 @@ impl Sandbox {
             is_idle: false.into(),
             extension: sync::Mutex::default(),
             installs: Arc::default(),
+            last_cell: None.into(),
             tool_socket: None.into(),
             is_stopped: false.into(),
             is_paused: false.into(),

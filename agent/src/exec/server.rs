@@ -1,19 +1,20 @@
-//! Serves the daemon's operations until it hangs up. Then the agent exits, and the container with it.
+//! Serves the daemon's operations until it hangs up and no other takes over. Then the agent exits,
+//! and the container with it.
 
-use std::collections::HashMap;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, bail};
-use emberd_proto::api::Failure;
-use emberd_proto::link::{FromAgent, Link, SandboxId, Setup, Side, Spare, ToAgent};
+use emberd_proto::api::{Failure, FailureKind};
+use emberd_proto::link::{FromAgent, SandboxId, Setup, Spare, ToAgent};
 
-use super::channel::{Replies, Requests};
+use super::channel::{DaemonLink, Replies, Requests};
 use super::container::Container;
 use super::factory::Factory;
 use super::input::Input;
 use super::sandbox::Sandbox;
 use super::sync::lock;
+use super::takeover::{self, Sandboxes};
 use super::{cell, completion, run, transfer, workspace};
 use crate::confine::{template, verify};
 
@@ -22,23 +23,29 @@ struct Server {
     sandboxes: Mutex<Sandboxes>,
 }
 
-type Sandboxes = HashMap<SandboxId, Arc<Sandbox>>;
-
-pub(crate) fn serve(container: Container, link: UnixStream) -> Result<()> {
+pub(crate) fn serve(container: Container, link: UnixStream, lifeline: UnixStream) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let served = runtime.spawn(async {
-        link.set_nonblocking(true)?;
-        let (reader, writer) = tokio::net::UnixStream::from_std(link)?.into_split();
-        let (link, mut incoming) = Link::spawn(Side::Agent, reader, writer);
-        let server = Server { factory: Factory::new(container, link.into())?, sandboxes: Mutex::default() };
-        let server = Arc::new(server);
+    let served = runtime.spawn(async move {
+        let (link, mut incoming) = DaemonLink::new(link)?;
+        let factory = Factory::new(container, link.clone())?;
+        let server = Arc::new(Server { factory, sandboxes: Mutex::default() });
         let accept = async {
-            while let Some((replies, requests)) = incoming.recv().await {
-                tokio::spawn(server.clone().answer(replies, requests));
+            loop {
+                while let Some((replies, requests)) = incoming.recv().await {
+                    tokio::spawn(server.clone().answer(replies, requests));
+                }
+                let sandboxes = server.sandboxes().clone();
+                let has_freezer = server.factory.setup.has_cgroup;
+                let Some(next) = takeover::await_daemon(&lifeline, &sandboxes, has_freezer).await
+                else {
+                    return Ok(());
+                };
+                incoming = link.replace(next)?;
+                server.factory.placement.reconnect();
             }
         };
         tokio::select! {
-            () = accept => Ok(()),
+            served = accept => served,
             _ = template::reap_until(server.factory.template.pid), if server.factory.setup.nested => {
                 bail!("the template has died")
             }
@@ -49,8 +56,16 @@ pub(crate) fn serve(container: Container, link: UnixStream) -> Result<()> {
 
 impl Server {
     async fn answer(self: Arc<Self>, replies: Replies, mut requests: Requests) {
-        let Ok(operation) = requests.recv().await else { return };
-        let last = match self.perform(operation, &replies, requests).await {
+        let performed = match requests.recv().await {
+            // It would begin only under the next daemon, which knows nothing of it.
+            _ if replies.is_broken() => return,
+            Ok(operation) => self.perform(operation, &replies, requests).await,
+            Err(_) => {
+                let why = "the session was made by an earlier release, which cannot do this";
+                Err(Failure::new(FailureKind::Conflict, why).with_hint("make a new session").into())
+            }
+        };
+        let last = match performed {
             Ok(None) => return,
             Ok(Some(last)) => last,
             Err(error) => FromAgent::Failed(error.downcast().unwrap_or_else(Failure::internal)),
@@ -131,6 +146,9 @@ impl Server {
             ToAgent::SetPaused(id, paused) => {
                 self.sandbox(id)?.set_paused(paused);
                 return Ok(None);
+            }
+            ToAgent::AwaitLastCell(id) => {
+                return Ok(Some(FromAgent::LastCell(cell::last(&*self.sandbox(id)?).await)));
             }
             ToAgent::Input(_) | ToAgent::Commit | ToAgent::JoinedCgroup(_) => {
                 bail!("input came before an operation")

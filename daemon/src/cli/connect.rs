@@ -60,6 +60,16 @@ pub(super) async fn running(loaded: &Loaded) -> Result<Option<Connected>> {
     explained(find, || "waiting for a daemon that is starting or stopping".into()).await
 }
 
+/// As [`running`], but starts a daemon where sessions wait for one.
+pub(super) async fn with_sessions(loaded: &Loaded) -> Result<Option<Connected>> {
+    match running(loaded).await? {
+        None if crate::service::has_waiting_sessions(&loaded.settings) => {
+            suitable(&Sources::default(), loaded).await.map(Some)
+        }
+        found => Ok(found),
+    }
+}
+
 pub(super) fn none_running(loaded: &Loaded) -> String {
     format!("no daemon is running on {}", loaded.settings.socket.display())
 }

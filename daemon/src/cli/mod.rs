@@ -13,11 +13,13 @@ mod folders;
 mod image;
 mod manual;
 mod mcp;
+mod reexec;
 mod reload;
 mod remote;
 mod remote_api;
 mod repl;
 mod report;
+mod restart;
 mod run;
 mod serve;
 mod sessions;
@@ -71,8 +73,13 @@ enum Command {
     Status(status::Args),
     /// List the live sessions
     Sessions(sessions::Args),
-    /// Stop the daemon
+    /// Restart the daemon, and keep its sessions
+    Restart,
+    /// Stop the daemon, and end its sessions
     Stop,
+    /// Keep sessions from one daemon to the next. The daemon starts this itself
+    #[command(hide = true)]
+    Keep,
     /// Check the host and the guards, and name the fix for each finding
     Doctor(doctor::Args),
     /// Show the effective settings, and where each comes from
@@ -125,7 +132,9 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Sessions(args) => block_on(sessions::run(args)),
         Command::Serve(args) => serve::run(args),
         Command::Start(args) => block_on(start::run(args)),
+        Command::Restart => block_on(restart::run()),
         Command::Stop => block_on(stop::run()),
+        Command::Keep => block_on(crate::runtime::keeper::run()),
         Command::Config(args) => config::run(args),
         Command::Env(action) => env::run(action),
         Command::Image(action) => block_on(image::run(action)),

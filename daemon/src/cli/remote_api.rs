@@ -37,13 +37,8 @@ impl Connections {
     /// A connection for one call. Starts the daemon, or starts it again, where it must.
     async fn take(self: Arc<Self>) -> Result<(Client, SessionDefaults)> {
         let mut slot = self.tether.lock().await;
-        if let Some(tether) = &mut *slot
-            && tether.client.is_closed().await
-        {
-            *slot = None;
-        }
-        let defaults = match &*slot {
-            Some(tether) => tether.defaults.clone(),
+        let defaults = match &mut *slot {
+            Some(tether) => tether.renew().await.map(|()| tether.defaults.clone())?,
             None => slot.insert(Tether::open(&self.sources, &self.loaded).await?).defaults.clone(),
         };
         while let Some(mut client) = { self.idle.lock().pop() } {
@@ -70,7 +65,7 @@ impl Api for RemoteApi {
             Ok(reply) => Ok(reply),
             Err(ClientError::Failed(failure)) => Err(failure),
             Err(error) => {
-                let hint = "try again; if the daemon has stopped, its sandboxes have ended too";
+                let hint = "the call may have run; sessions outlast a restart of the daemon, but not a stop";
                 return Err(Failure::internal(anyhow::Error::from(error)).with_hint(hint));
             }
         };

@@ -10,17 +10,17 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use tokio_util::sync::CancellationToken;
 
 use super::autostart::Starter;
 use super::config::Files;
+use super::reexec::{self, Successor};
 use super::reload::Reloader;
 use super::systemd::{self, Activation};
 use super::{compare, connect, report, stdio};
 use crate::cluster::Node;
 use crate::config::{self, Loaded, Secret, Sources};
 use crate::front::socket::{BoundSocket, SocketLock};
-use crate::front::{self, Identity, http};
+use crate::front::{self, Exit, Identity, Stopping, http};
 use crate::service::Service;
 use crate::telemetry;
 
@@ -41,6 +41,9 @@ pub(super) struct Args {
     /// Run detached, for the client that passed the socket's lock as stdin
     #[arg(long, hide = true)]
     auto_started: bool,
+    /// Go on for the daemon that this process was, which passed the socket's lock as stdin
+    #[arg(long, hide = true)]
+    restarted: bool,
 }
 
 pub(super) fn run(args: Args) -> Result<()> {
@@ -48,35 +51,49 @@ pub(super) fn run(args: Args) -> Result<()> {
     let fallback_key = args.generate_key.then(Secret::random);
     let sources = Sources { fallback_key, ..args.files.into_sources() };
     if !args.auto_started {
-        let activation = Activation::adopt()?;
+        let mut activation = Activation::adopt()?;
+        let lock = args.restarted.then(reexec::take_lock).transpose()?;
+        let mut successor = Successor::new(std::mem::take(&mut activation.inherited));
         let sources = Sources { serve: true, flags: activation.flags()?, ..sources };
-        return daemon(&sources, None, activation, || {});
+        let loaded = config::load(&sources)?;
+        successor.generated_key = announce_generated_key(&sources, &loaded)?;
+        return match daemon(&sources, &loaded, lock, activation, || {})? {
+            Some(lock) => match successor.exec(lock)? {},
+            None => Ok(()),
+        };
     }
     let (starter, lock) = Starter::detach()?;
     let mut starter = Some(starter);
     let mut tell = |started| starter.take().map_or((), |starter| starter.tell(&started));
     let sources = Sources { for_any_client: true, ..sources };
-    daemon(&sources, Some(lock), Activation::default(), || tell(Ok(())))
-        .inspect_err(|error| tell(Err(report::to_failure(error))))
+    let serve = || {
+        let loaded = config::load(&sources)?;
+        // Only now, since the client's relative paths start from its folder.
+        std::env::set_current_dir("/")?;
+        daemon(&sources, &loaded, Some(lock), Activation::default(), || tell(Ok(())))
+    };
+    serve().map(drop).inspect_err(|error| tell(Err(report::to_failure(error))))
 }
 
-/// `handed_lock` comes from the client that started this daemon, if one did.
+/// Prints the key of `--generate-key`, and returns it, if it is in use.
+fn announce_generated_key(sources: &Sources, loaded: &Loaded) -> Result<Option<Secret>> {
+    let key =
+        sources.fallback_key.clone().filter(|key| loaded.settings.api_key.as_ref() == Some(key));
+    if let Some(key) = &key {
+        stdio::print(format!("EMBERD_API_KEY={}\n", key.expose()))?;
+    }
+    Ok(key)
+}
+
+/// `handed_lock` comes from the client that started this daemon, or from the daemon that this process
+/// was. Returns the lock where it is to restart in place.
 fn daemon(
     sources: &Sources,
+    loaded: &Loaded,
     handed_lock: Option<OwnedFd>,
     activation: Activation,
     on_ready: impl FnOnce(),
-) -> Result<()> {
-    let loaded = config::load(sources)?;
-    if let Some(key) = &sources.fallback_key
-        && loaded.settings.api_key.as_ref() == Some(key)
-    {
-        stdio::print(format!("EMBERD_API_KEY={}\n", key.expose()))?;
-    }
-    if handed_lock.is_some() {
-        // Only now, since the client's relative paths start from its folder.
-        std::env::set_current_dir("/")?;
-    }
+) -> Result<Option<SocketLock>> {
     let _logging = telemetry::init(&loaded.settings);
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     if let Err(error) = setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files) {
@@ -84,7 +101,7 @@ fn daemon(
     }
     crate::platform::return_large_blocks();
     let runtime = tokio::runtime::Runtime::new()?;
-    let result = runtime.block_on(serve(sources, &loaded, handed_lock, activation, on_ready));
+    let result = runtime.block_on(serve(sources, loaded, handed_lock, activation, on_ready));
     runtime.shutdown_timeout(EXIT_GRACE);
     result
 }
@@ -95,15 +112,15 @@ async fn serve(
     handed_lock: Option<OwnedFd>,
     activation: Activation,
     on_ready: impl FnOnce(),
-) -> Result<()> {
+) -> Result<Option<SocketLock>> {
     let settings = &loaded.settings;
     let (published, watched) = watch::channel(compare::published(loaded));
     let identity = Identity {
         build: compare::build(),
-        idle_exit: handed_lock.is_some().then_some(settings.idle_exit),
+        idle_exit: sources.for_any_client.then_some(settings.idle_exit),
         settings: watched,
     };
-    let has_port = handed_lock.is_none() && activation.allows_a_port(loaded);
+    let has_port = !sources.for_any_client && activation.allows_a_port(loaded);
     let lock = match handed_lock {
         Some(descriptor) => SocketLock::inherit(descriptor, settings)?,
         // Whoever holds it has lost the socket's name to systemd, and cannot be asked to leave.
@@ -116,7 +133,7 @@ async fn serve(
     };
     let url =
         port.as_ref().map(|port| port.local_addr().map(|it| format!("http://{it}"))).transpose()?;
-    let stopping = stop_on_signals()?;
+    let (stopping, lock_for_restart) = (stop_on_signals()?, lock.try_clone()?);
     let hangups = signal(SignalKind::hangup())?;
     let socket = match activation.socket {
         Some(listener) => BoundSocket::adopt(listener, settings, lock)?,
@@ -125,19 +142,19 @@ async fn serve(
     let _watching = telemetry::watch(settings)?;
 
     let mut start = pin!(Service::start(settings.clone()));
-    let Some(service) = stopping.run_until_cancelled(&mut start).await else {
+    let Some(service) = stopping.token.run_until_cancelled(&mut start).await else {
         if let Ok(Ok(service)) = timeout(START_GRACE, start).await {
-            service.shutdown().await;
+            service.shutdown(|| stopping.keeps_sessions()).await;
         }
         bail!("stopped by a signal while starting");
     };
     let service = service?;
     let node = match identity.idle_exit {
         Some(_) => Ok(Node::alone(service.clone())),
-        None => Node::join(service.clone(), stopping.clone()).await,
+        None => Node::join(service.clone(), stopping.token.clone()).await,
     };
     if node.is_err() {
-        service.shutdown().await;
+        service.shutdown(|| true).await;
     }
     let node = node?.into();
     let reloader = Reloader { sources: sources.clone(), loaded: loaded.clone(), published };
@@ -147,10 +164,11 @@ async fn serve(
         systemd::report(&service, stopping.clone());
         on_ready();
     };
-    Ok(front::serve((socket, port), node, identity, stopping.clone(), on_ready).await?)
+    front::serve((socket, port), node, identity, stopping.clone(), on_ready).await?;
+    Ok((stopping.exit() == Some(Exit::Restart)).then_some(lock_for_restart))
 }
 
-/// Gets the socket's lock, stopping a daemon that a client started if one has it.
+/// Gets the socket's lock, and the sessions of a daemon that a client started if one has it.
 async fn take_over(loaded: &Loaded) -> Result<SocketLock> {
     if let Some(lock) = SocketLock::try_acquire(&loaded.settings)? {
         return Ok(lock);
@@ -159,13 +177,15 @@ async fn take_over(loaded: &Loaded) -> Result<SocketLock> {
     let evict = async {
         loop {
             match connect::answering(loaded).await? {
-                Some((client, status)) if status.auto_started => {
+                Some((mut client, status)) if status.auto_started => {
                     tracing::info!(
                         pid = status.pid,
                         "taking over from a daemon that a client started"
                     );
-                    // If this fails, the next round finds out why.
-                    let _ = client.stop(StopWhen::AutoStarted).await;
+                    // An earlier release can only stop. If that fails too, the next round finds out why.
+                    if client.restart(StopWhen::AutoStarted).await.is_err() {
+                        let _ = client.stop(StopWhen::AutoStarted).await;
+                    }
                 }
                 Some((_, status)) => {
                     let owner =
@@ -188,13 +208,17 @@ async fn take_over(loaded: &Loaded) -> Result<SocketLock> {
     connect::explained(contest, || format!("waiting for the daemon that holds {socket}")).await
 }
 
-fn stop_on_signals() -> Result<CancellationToken> {
-    let stopping = CancellationToken::new();
-    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+fn stop_on_signals() -> Result<Stopping> {
+    let stopping = Stopping::default();
+    for (kind, exit) in [
+        (SignalKind::terminate(), Exit::Stop),
+        (SignalKind::interrupt(), Exit::Stop),
+        (SignalKind::user_defined1(), Exit::HandOver),
+    ] {
         let (mut signal, stopping) = (signal(kind)?, stopping.clone());
         tokio::spawn(async move {
             signal.recv().await;
-            stopping.cancel();
+            stopping.begin(exit);
         });
     }
     Ok(stopping)

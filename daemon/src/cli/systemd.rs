@@ -8,9 +8,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use rustix::net::{AddressFamily, sockopt};
 use sd_notify::NotifyState;
-use tokio_util::sync::CancellationToken;
 
 use crate::config::{Loaded, Origin};
+use crate::front::{Exit, Stopping};
 use crate::platform;
 use crate::service::Service;
 
@@ -19,6 +19,8 @@ use crate::service::Service;
 pub(super) struct Activation {
     pub(super) socket: Option<UnixListener>,
     pub(super) port: Option<TcpListener>,
+    /// The same as they came, for a restart in place.
+    pub(super) inherited: Vec<OwnedFd>,
 }
 
 impl Activation {
@@ -29,7 +31,8 @@ impl Activation {
         for number in sd_notify::listen_fds().context("cannot find systemd's sockets")? {
             // SAFETY: `listen_fds` has found it open, and nothing else in this process knows of it.
             let descriptor = unsafe { OwnedFd::from_raw_fd(number) };
-            let added = adopted.add(descriptor);
+            let added = adopted.add(descriptor.try_clone()?);
+            adopted.inherited.push(descriptor);
             added.with_context(|| format!("cannot use descriptor {number} from systemd"))?;
         }
         Ok(adopted)
@@ -78,13 +81,15 @@ impl Activation {
 }
 
 /// Says that the daemon is ready, then that it is still alive, and at last that it is stopping.
-pub(super) fn report(service: &Arc<Service>, stopping: CancellationToken) {
+pub(super) fn report(service: &Arc<Service>, stopping: Stopping) {
     let status = service.status();
     let status = format!("{}, reuse = {}, {}", status.runtime, status.reuse, status.limits);
     notify(&[NotifyState::Ready, NotifyState::Status(&status)]);
     tokio::spawn(async move {
-        stopping.cancelled().await;
-        notify(&[NotifyState::Stopping]);
+        stopping.token.cancelled().await;
+        // After `Stopping`, systemd would wait for the process to exit.
+        let is_in_place = stopping.exit() == Some(Exit::Restart);
+        notify(&[if is_in_place { NotifyState::Reloading } else { NotifyState::Stopping }]);
     });
     let Some(deadline) = sd_notify::watchdog_enabled() else { return };
     let service = Arc::downgrade(service);

@@ -1,7 +1,7 @@
 //! Sessions that follow a command's settings, and end when it does.
 
 use anyhow::Result;
-use emberd_proto::api::{Client, CreateSession, OpenTether, ProfileInfo, Request};
+use emberd_proto::api::{Client, CreateSession, OpenTether, ProfileInfo, Request, ResumeTether};
 
 use super::compare::Choices;
 use super::connect;
@@ -11,6 +11,7 @@ use crate::config::{Loaded, Sources};
 pub(super) struct Tether {
     pub(super) client: Client,
     pub(super) defaults: SessionDefaults,
+    settings: Box<(Sources, Loaded)>,
 }
 
 #[derive(Debug, Clone)]
@@ -21,11 +22,26 @@ pub(super) struct SessionDefaults {
 
 impl Tether {
     pub(super) async fn open(sources: &Sources, loaded: &Loaded) -> Result<Self> {
+        Self::connect(sources, loaded, None).await
+    }
+
+    /// Connects again if the daemon has gone. Sessions that have outlasted it stay tethered.
+    pub(super) async fn renew(&mut self) -> Result<()> {
+        if self.client.is_closed().await {
+            let (sources, loaded) = &*self.settings;
+            *self = Self::connect(sources, loaded, Some(self.defaults.tether)).await?;
+        }
+        Ok(())
+    }
+
+    async fn connect(sources: &Sources, loaded: &Loaded, earlier: Option<u64>) -> Result<Self> {
         let (mut client, daemon) = connect::suitable(sources, loaded).await?;
-        let choices = Choices::new(loaded, &daemon, "data");
-        let defaults =
-            SessionDefaults { tether: client.ask(OpenTether::default()).await?.id, choices };
-        Ok(Self { client, defaults })
+        let tether = match earlier {
+            Some(id) if client.ask(ResumeTether { id }).await.is_ok() => id,
+            _ => client.ask(OpenTether::default()).await?.id,
+        };
+        let defaults = SessionDefaults { tether, choices: Choices::new(loaded, &daemon, "data") };
+        Ok(Self { client, defaults, settings: (sources.clone(), loaded.clone()).into() })
     }
 }
 

@@ -34,6 +34,8 @@ pub struct Settings {
     pub traces: super::TraceSettings,
     /// How long work may go on once the daemon is stopping.
     pub drain_timeout: Duration,
+    /// How long sessions wait for the next daemon. With zero they end with this one.
+    pub restart_timeout: Duration,
     /// How long a daemon that a client started stays without work.
     pub idle_exit: Duration,
     /// How long a session stays without work.

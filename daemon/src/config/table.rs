@@ -89,6 +89,7 @@ pub(super) fn read(from: &mut Reader, machine: &Machine) -> Result<Settings, Fai
         log_level: from.get(row("log", Local, kinds::choice()).or([DEBUG]).or(["LOG_LEVEL"]), LevelFilter::INFO)?,
         log_format: from.get(row("log_format", Local, kinds::choice()), LogFormat::Text)?,
         drain_timeout: from.get(row("drain_timeout", Local, kinds::DELAY), seconds(5))?,
+        restart_timeout: from.get(row("restart_timeout", Local, kinds::DELAY), seconds(300))?,
         audit: super::watch::audit(from, &state_dir)?,
         alerts: super::watch::alerts(from)?,
         traces: super::watch::traces(from)?,

@@ -25,12 +25,12 @@ const BASE: &str = "/.emberd/base";
 const PARTS: [&str; 6] = ["lib", "bin", "share", "include", "etc", ".emberd"];
 
 pub struct EnvironmentMounts {
-    base: Option<Arc<Environment>>,
+    pub(super) base: Option<Arc<Environment>>,
     /// Absent where the agent mounts.
-    own_folder: Option<Arc<Scratch>>,
-    store: Store,
+    pub(super) own_folder: Option<Arc<Scratch>>,
+    pub(super) store: Store,
     /// What the present sandbox was last given. Files that it has open outlive the earlier ones.
-    attached: Mutex<Option<Arc<Environment>>>,
+    pub(super) attached: Mutex<Option<Arc<Environment>>>,
 }
 
 impl EnvironmentMounts {

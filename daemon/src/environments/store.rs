@@ -51,12 +51,12 @@ pub struct Record {
 #[derive(Debug)]
 pub(super) struct Held {
     pub(super) path: PathBuf,
-    lock: File,
+    pub(super) lock: File,
 }
 
 /// A folder that is removed with this, or by the next sweep.
 #[derive(Debug)]
-pub(super) struct Scratch(Held);
+pub(super) struct Scratch(pub(super) Held);
 
 /// An environment in the store.
 #[derive(Debug)]
@@ -260,7 +260,7 @@ impl Store {
 }
 
 impl Held {
-    fn shared(path: PathBuf) -> io::Result<Self> {
+    pub(super) fn shared(path: PathBuf) -> io::Result<Self> {
         let lock = File::open(&path)?;
         // Only a removal locks it otherwise, and only for a rename.
         lock.lock_shared()?;

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use emberd_proto::api::{DaemonStatus, Failure, FailureKind, StopWhen};
 use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::stopping::{Exit, Stopping};
 use crate::cluster::Node;
 
 /// What a daemon tells clients about itself.
@@ -23,7 +23,7 @@ pub struct Identity {
 
 pub(super) struct Daemon {
     pub(super) node: Arc<Node>,
-    pub(super) stopping: CancellationToken,
+    pub(super) stopping: Stopping,
     pub(super) http_address: Option<SocketAddr>,
     pub(super) identity: Identity,
     pub(super) started: Instant,
@@ -32,7 +32,12 @@ pub(super) struct Daemon {
 }
 
 impl Daemon {
-    pub(super) fn stop(&self, when: StopWhen) -> Result<(), Failure> {
+    /// A daemon that a client started leaves it to a client to start the next, with its own settings.
+    pub(super) fn way_to_restart(&self) -> Exit {
+        if self.identity.idle_exit.is_some() { Exit::HandOver } else { Exit::Restart }
+    }
+
+    pub(super) fn stop(&self, when: StopWhen, exit: Exit) -> Result<(), Failure> {
         if when != StopWhen::Always && self.identity.idle_exit.is_none() {
             return Err(Failure::invalid("the daemon was started by `emberd serve`"));
         }
@@ -41,7 +46,7 @@ impl Daemon {
         if when == StopWhen::AutoStartedAndIdle && in_use() {
             return Err(Failure::new(FailureKind::Busy, "the daemon is in use"));
         }
-        self.stopping.cancel();
+        self.stopping.begin(exit);
         Ok(())
     }
 

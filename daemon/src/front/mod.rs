@@ -9,6 +9,8 @@ pub mod mcp;
 mod request_memory;
 mod server;
 pub mod socket;
+mod stopping;
 
 pub use self::daemon::Identity;
 pub use self::server::serve;
+pub use self::stopping::{Exit, Stopping};

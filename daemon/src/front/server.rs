@@ -18,6 +18,7 @@ use tokio_util::task::TaskTracker;
 use super::daemon::{Daemon, Identity};
 use super::http::{self, Routes, Transport};
 use super::socket::{self, BoundSocket, Frames, HANDSHAKE_TIME, Role, SocketFile, access};
+use super::stopping::{Exit, Stopping};
 use crate::cluster::Node;
 use crate::service::{Caller, RequestSource};
 use crate::telemetry::{Front, Peer};
@@ -40,13 +41,13 @@ struct Server {
     tcp_connections: TaskTracker,
 }
 
-/// Serves clients until `stopping` is cancelled, by them or by the caller, then shuts the service
+/// Serves clients until `stopping` begins, through them or the caller, then shuts the service
 /// down. Calls `on_ready` once clients can connect.
 pub async fn serve(
     (socket, port): (BoundSocket, Option<TcpListener>),
     node: Arc<Node>,
     identity: Identity,
-    stopping: CancellationToken,
+    stopping: Stopping,
     on_ready: impl FnOnce(),
 ) -> io::Result<()> {
     let (service, routes) = (node.service.clone(), Routes::new(&node));
@@ -65,23 +66,23 @@ pub async fn serve(
     let (listener, file) = match socket.listen() {
         Ok(listening) => listening,
         Err(error) => {
-            service.shutdown().await;
+            service.shutdown(|| true).await;
             return Err(error);
         }
     };
     on_ready();
     let mut accept_tcp = Box::pin(server.accept_tcp(port.as_ref()));
     tokio::select! {
-        () = daemon.stopping.cancelled() => {}
+        () = daemon.stopping.token.cancelled() => {}
         () = server.accept(listener, file.group) => {}
         () = &mut accept_tcp => {}
-        () = server.unwanted(&file) => daemon.stopping.cancel(),
+        () = server.unwanted(&file) => daemon.stopping.begin(Exit::Stop),
     }
     tracing::info!("stopping");
     tokio::select! {
         biased;
         () = accept_tcp => unreachable!("it never completes"),
-        () = service.shutdown() => {}
+        () = service.shutdown(|| daemon.stopping.keeps_sessions()) => {}
     }
     if let Some(Err(error)) = port.map(|port| server.close_port(port)) {
         tracing::warn!(%error, "cannot take the last connections");

@@ -8,8 +8,11 @@ use anyhow::{Context, Result, ensure};
 use emberd_proto::link::{HOSTNAME, Mount, SANDBOX_ID, paths};
 use sha2::{Digest, Sha256};
 
-use super::{payload, read_only, workspace_disk};
+use super::{Location, payload, read_only, workspace_disk};
 use crate::config::Settings;
+
+/// What an earlier daemon's `run` is renamed to, with its id.
+const EARLIER_RUN: &str = "run-";
 
 /// Whoever holds the lock on a socket owns its folder.
 #[derive(Debug)]
@@ -19,23 +22,21 @@ pub(super) struct DaemonDir {
     pub(super) id: String,
     pub(super) user: String,
     pub(super) socket: PathBuf,
+    /// Tells this daemon's files in `run` from those of earlier ones.
+    pub(super) run_id: String,
     folder: PathBuf,
 }
 
 /// The folder of the daemon with these settings.
-pub(super) fn folder(settings: &Settings) -> PathBuf {
+pub fn folder(settings: &Settings) -> PathBuf {
     let name = hex::encode(Sha256::digest(settings.socket.as_os_str().as_encoded_bytes()));
     settings.state_dir.join("daemons").join(&name[..12])
 }
 
-impl DaemonDir {
-    pub(super) fn open(settings: &Settings) -> Result<Self> {
-        let folder = folder(settings);
-        Self::prepare(settings, folder.clone())
-            .with_context(|| format!("cannot prepare the state folder {}", folder.display()))
-    }
-
-    fn prepare(settings: &Settings, folder: PathBuf) -> Result<Self> {
+/// The same, made where it is absent, and checked.
+pub fn private_folder(settings: &Settings) -> Result<PathBuf> {
+    let folder = folder(settings);
+    let prepare = || {
         ensure!(folder.to_str().is_some(), "its name is not UTF-8");
         DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
         // The agent is executed from here, so nobody else may be able to swap it.
@@ -44,18 +45,56 @@ impl DaemonDir {
             let owner = above.metadata()?.uid();
             ensure!(owner == user || owner == 0, "{} belongs to another user", above.display());
         }
+        Ok(())
+    };
+    prepare().with_context(|| cannot_prepare(&folder)).map(|()| folder.clone())
+}
+
+fn cannot_prepare(folder: &Path) -> String {
+    format!("cannot prepare the state folder {}", folder.display())
+}
+
+fn new_id() -> String {
+    uuid::Uuid::new_v4().simple().to_string()[..12].to_owned()
+}
+
+impl DaemonDir {
+    pub(super) fn open(settings: &Settings, kept: &[Location]) -> Result<Self> {
+        let folder = private_folder(settings)?;
+        Self::prepare(settings, folder.clone(), kept).with_context(|| cannot_prepare(&folder))
+    }
+
+    fn prepare(settings: &Settings, folder: PathBuf, kept: &[Location]) -> Result<Self> {
         let id = match fs::read_to_string(folder.join("id")) {
             Ok(id) if !id.is_empty() => id,
             _ => {
-                let id = uuid::Uuid::new_v4().simple().to_string()[..12].to_owned();
+                let id = new_id();
                 fs::write(folder.join("id"), &id)?;
                 id
             }
         };
-        let dir = Self { id, user: settings.user.clone(), socket: settings.socket.clone(), folder };
+        let (user, socket) = (settings.user.clone(), settings.socket.clone());
+        let dir = Self { id, user, socket, run_id: new_id(), folder };
         workspace_disk::sweep(&dir.disks());
+        // Containers that are kept have these mounted, and a mount follows its folder.
+        if let Ok(earlier) = fs::read_to_string(dir.path("run/id")) {
+            fs::rename(dir.path("run"), dir.path(format!("{EARLIER_RUN}{earlier}")))?;
+        }
+        dir.sweep_earlier_runs(kept)?;
         dir.write_run_files()?;
         Ok(dir)
+    }
+
+    /// Removes the files of earlier daemons that none of the `kept` containers has.
+    pub(super) fn sweep_earlier_runs(&self, kept: &[Location]) -> std::io::Result<()> {
+        for entry in fs::read_dir(&self.folder)?.flatten() {
+            if let Some(id) = entry.file_name().to_str().and_then(|it| it.strip_prefix(EARLIER_RUN))
+                && kept.iter().all(|location| location.run_id != id)
+            {
+                fs::remove_dir_all(entry.path())?;
+            }
+        }
+        Ok(())
     }
 
     fn write_run_files(&self) -> Result<()> {
@@ -64,6 +103,7 @@ impl DaemonDir {
             fs::remove_dir_all(&run)?;
         }
         payload::unpack(&run.join("bin"))?;
+        fs::write(run.join("id"), &self.run_id)?;
         payload::public_folder(&self.empty_folder())?;
         payload::public_folder(&self.links())?;
         payload::public_folder(&self.aliases())?;

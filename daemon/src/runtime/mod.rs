@@ -3,9 +3,12 @@
 pub mod apparmor;
 mod cgroup;
 mod daemon_dir;
+mod descriptors;
 mod embedded;
 pub mod engine;
 pub mod image;
+pub mod keeper;
+mod location;
 pub mod nix;
 mod payload;
 mod sandbox_cgroups;
@@ -18,12 +21,15 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use emberd_proto::api::Failure;
 use emberd_proto::link::{CHECKPOINT_PROCESSES, ContainerLimits, Mount, Setup, paths};
+use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
 use self::cgroup::{Cgroup, Controllers};
 use self::daemon_dir::DaemonDir;
+pub use self::daemon_dir::{folder as daemon_folder, private_folder};
 use self::embedded::Embedded;
 use self::engine::Engine;
+pub use self::location::{Address, Lifeline, Location};
 pub use self::sandbox_cgroups::SandboxCgroups;
 pub use self::workspace_disk::WorkspaceDisk;
 use crate::config::{RuntimeChoice, Settings};
@@ -87,21 +93,21 @@ pub trait Runtime: Send + Sync {
     /// Starts an agent in a container whose hard limit is `memory_bytes`.
     async fn launch(&self, spec: &ContainerSpec, memory_bytes: u64) -> Result<Launched, Failure>;
 
-    /// Removes whatever this daemon, or a dead one with its socket, has left.
-    async fn sweep(&self) -> anyhow::Result<()>;
+    /// Removes whatever this daemon, or a dead one with its socket, has left, but the `kept` containers.
+    async fn sweep(&self, kept: &[Location]) -> anyhow::Result<()>;
 }
 
 /// An agent that is waiting to be told its `setup`.
 pub struct Launched {
     pub handle: Box<dyn ContainerHandle>,
     pub link: UnixStream,
+    pub lifeline: Lifeline,
     pub setup: Setup,
-    /// A process in the container's cgroup, by its id here.
-    pub member: u32,
+    pub location: Location,
 }
 
 /// The hard limits of a cgroup that depend on the request.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct CgroupLimits {
     pub memory_bytes: u64,
     pub processes: u32,
@@ -150,18 +156,19 @@ pub trait ContainerHandle: Send + Sync {
     async fn destroy(&self) -> anyhow::Result<()>;
 }
 
-/// The runtime that `settings` ask for, with nothing left in it of an earlier daemon.
-pub async fn open(settings: &Settings) -> Result<Arc<dyn Runtime>, Failure> {
-    let dir = Arc::new(DaemonDir::open(settings).map_err(Failure::unavailable)?);
+/// The runtime that `settings` ask for, with nothing left in it of an earlier daemon but the `kept`
+/// containers.
+pub async fn open(settings: &Settings, kept: &[Location]) -> Result<Arc<dyn Runtime>, Failure> {
+    let dir = Arc::new(DaemonDir::open(settings, kept).map_err(Failure::unavailable)?);
     // A dead daemon may have used the other runtime.
-    cgroup::sweep(&dir).await.map_err(Failure::unavailable)?;
+    cgroup::sweep(&dir, &Location::cgroups(kept)).await.map_err(Failure::unavailable)?;
     let needs_engine = settings.profiles.values().find(|profile| profile.oci_runtime.is_some());
     if settings.runtime != RuntimeChoice::Embedded {
         // An image or an OCI runtime that was asked for by name is not something to do without.
         let is_optional = settings.runtime == RuntimeChoice::Auto
             && settings.image.is_none()
             && needs_engine.is_none();
-        match Engine::open(settings, dir.clone(), is_optional).await {
+        match Engine::open(settings, dir.clone(), is_optional, kept).await {
             Ok(engine) => return Ok(Arc::new(engine)),
             Err(why) if is_optional => tracing::info!("using the embedded runtime: {why}"),
             Err(failure) => return Err(failure),
@@ -170,7 +177,7 @@ pub async fn open(settings: &Settings) -> Result<Arc<dyn Runtime>, Failure> {
         let why = format!("`profiles.{}.oci_runtime` needs a container engine", profile.name);
         return Err(Failure::invalid(why).with_hint("set EMBERD_RUNTIME to docker or podman"));
     } else if dir.used_engine() {
-        engine::sweep_if_reachable(&dir).await;
+        engine::sweep_if_reachable(&dir, kept).await;
     }
     Ok(Arc::new(Embedded::open(settings, dir).await?))
 }

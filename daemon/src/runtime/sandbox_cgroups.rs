@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use emberd_proto::api::Failure;
 use emberd_proto::link::{Channel, FromAgent, Mount, SandboxId, ToAgent, paths};
 use emberd_proto::units::MIB;
+use serde::{Deserialize, Serialize};
 use tokio::task::spawn_blocking;
 
 use super::cgroup::{self, Cgroup};
@@ -18,8 +19,9 @@ use super::{CgroupLimits, ContainerSpec, Runtime, SandboxLimits};
 /// For the kernel's own use. The agent holds a sandbox to its exact limit.
 const HEADROOM: u64 = 32 * MIB;
 
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SandboxCgroups {
-    parent: Cgroup,
+    pub(super) parent: Cgroup,
     millicpus: u32,
     usual: CgroupLimits,
 }
@@ -55,6 +57,33 @@ impl SandboxCgroups {
 
     pub fn set_frozen(&self, sandbox: SandboxId, frozen: bool) -> Result<()> {
         self.of(sandbox).set_frozen(frozen)
+    }
+
+    pub fn has(&self, sandbox: SandboxId) -> bool {
+        self.of(sandbox).exists()
+    }
+
+    /// Freezes or thaws them all. A cgroup that is gone has no processes.
+    pub(super) fn set_all_frozen(&self, frozen: bool) -> Result<()> {
+        self.parent
+            .set_frozen(frozen)
+            .or_else(|error| if self.parent.exists() { Err(error) } else { Ok(()) })
+    }
+
+    /// Undoes a keeper's freezing for the `kept` sandboxes, once it has killed the `others`.
+    pub fn thaw(&self, kept: &[SandboxId], others: &[SandboxId]) -> Result<()> {
+        for &sandbox in others {
+            self.of(sandbox).kill_members();
+        }
+        self.set_all_frozen(false)?;
+        kept.iter().try_for_each(|&sandbox| self.set_frozen(sandbox, false))
+    }
+
+    /// Kills one of `all` the sandboxes that a keeper has frozen, and leaves the others so.
+    pub fn kill_frozen(&self, sandbox: SandboxId, all: &[SandboxId]) -> Result<()> {
+        let mut others = all.iter().filter(|&&other| other != sandbox && self.has(other));
+        others.try_for_each(|&other| self.set_frozen(other, true))?;
+        self.thaw(&[], &[sandbox])
     }
 
     /// Kills the sandbox's processes, and removes its cgroup.

@@ -1,6 +1,7 @@
 //! A running container, as the daemon talks to it. Nothing that comes out of one is trusted.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use emberd_proto::api::{Failure, FailureKind};
@@ -10,36 +11,51 @@ use emberd_proto::link::{
 };
 use emberd_proto::units::{MIB, Size};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use super::conversation::{Conversation, Fault};
 use crate::egress;
 use crate::runtime::{
-    CgroupLimits, ContainerHandle, ContainerSpec, Launched, Runtime, SandboxCgroups, SandboxLimits,
-    WorkspaceDisk,
+    CgroupLimits, ContainerHandle, ContainerSpec, Launched, Lifeline, Location, Runtime,
+    SandboxCgroups, SandboxLimits, WorkspaceDisk,
 };
 use crate::telemetry::Incidents;
+use crate::types::AllowList;
 
 /// What the container's hard limit adds for the agent, the template and the kernel's own use. The
 /// agent holds a sandbox to its exact limit; the hard limit stops one that grows between two samples.
 const HEADROOM: u64 = 64 * MIB;
 /// Preloads may be large, and the machine slow.
 const LOAD_TIME: Duration = Duration::from_mins(5);
-const ORDER_TIME: Duration = Duration::from_mins(1);
+pub(super) const ORDER_TIME: Duration = Duration::from_mins(1);
 
 pub struct Container {
     pub(super) incidents: Arc<Incidents>,
     handle: Box<dyn ContainerHandle>,
     link: Link<ToAgent, FromAgent>,
-    greeting: Greeting,
-    pub(super) has_freezer: bool,
+    pub(super) lifeline: Lifeline,
+    pub(super) stored: StoredContainer,
+    /// Whether it is for the next daemon to destroy.
+    pub(super) is_handed_over: AtomicBool,
     /// The sandboxes' own cgroups, where they share the container.
     pub(super) sandbox_cgroups: Option<Arc<SandboxCgroups>>,
+    /// `None` where they are unknown.
+    hard_limits: Mutex<Option<CgroupLimits>>,
+    sandboxes: Mutex<IdleSandboxes>,
+}
+
+/// What never changes about a container, and all that the next daemon has to know of it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StoredContainer {
+    pub location: Location,
+    python_version: String,
+    /// The memory that it uses with no sandbox in it, by its agent's account.
+    baseline_bytes: u64,
+    pub(super) has_freezer: bool,
     /// What a sandbox may use unless its request says otherwise, with emberd's own processes.
     usual: CgroupLimits,
-    hard_limits: Mutex<CgroupLimits>,
-    sandboxes: Mutex<IdleSandboxes>,
 }
 
 /// The sandboxes that are not lent out.
@@ -73,7 +89,7 @@ impl Container {
         cgroups: Option<Arc<SandboxCgroups>>,
     ) -> Result<Self, Failure> {
         let hard_memory = spec.container_memory() + HEADROOM;
-        let Launched { handle, mut link, setup, member } =
+        let Launched { handle, mut link, lifeline, setup, mut location } =
             runtime.launch(spec, hard_memory).await?;
         let greeting = match greet(&*handle, &mut link, &setup).await {
             Ok(greeting) => greeting,
@@ -82,11 +98,37 @@ impl Container {
                 return Err(with_nesting_hint(failure, runtime, setup.nested));
             }
         };
+        let processes = spec.container_processes(setup.nested);
+        location.sandbox_cgroups = cgroups.as_deref().cloned();
+        let stored = StoredContainer {
+            location,
+            python_version: greeting.python_version,
+            baseline_bytes: greeting.baseline_bytes,
+            has_freezer: setup.has_cgroup,
+            usual: CgroupLimits { memory_bytes: spec.memory_bytes, processes },
+        };
+        let container = Self::new(stored, handle, (link, lifeline), spec.network.clone());
+        *container.hard_limits.lock() = Some(CgroupLimits { memory_bytes: hard_memory, processes });
+        if let Err(failure) = container.recycle(false).await {
+            container.destroy().await;
+            return Err(with_nesting_hint(Failure::unavailable(failure), runtime, setup.nested));
+        }
+        Ok(container)
+    }
+
+    /// Begins to serve an agent that is ready for channels.
+    pub(super) fn new(
+        stored: StoredContainer,
+        handle: Box<dyn ContainerHandle>,
+        (link, lifeline): (UnixStream, Lifeline),
+        network: AllowList,
+    ) -> Self {
         let (reader, writer) = link.into_split();
         let (link, mut incoming) = Link::spawn(Side::Daemon, reader, writer);
-        let (network, shared) = (spec.network.clone(), cgroups.clone());
+        let sandbox_cgroups = stored.location.sandbox_cgroups.clone().map(Arc::new);
         let incidents = Arc::<Incidents>::default();
-        let denials = incidents.clone();
+        let (shared, member, denials) =
+            (sandbox_cgroups.clone(), stored.location.member, incidents.clone());
         tokio::spawn(async move {
             if let Some(cgroups) = shared
                 && let Some(channel) = incoming.recv().await
@@ -95,27 +137,22 @@ impl Container {
             }
             egress::serve(&network, incoming, denials);
         });
-        let processes = spec.container_processes(setup.nested);
-        let container = Self {
+        let (is_handed_over, hard_limits, sandboxes) = Default::default();
+        Self {
             incidents,
             handle,
             link,
-            greeting,
-            has_freezer: setup.has_cgroup,
-            sandbox_cgroups: cgroups,
-            usual: CgroupLimits { memory_bytes: spec.memory_bytes, processes },
-            hard_limits: CgroupLimits { memory_bytes: hard_memory, processes }.into(),
-            sandboxes: Mutex::default(),
-        };
-        if let Err(failure) = container.recycle(false).await {
-            container.destroy().await;
-            return Err(with_nesting_hint(Failure::unavailable(failure), runtime, setup.nested));
+            lifeline,
+            stored,
+            is_handed_over,
+            sandbox_cgroups,
+            hard_limits,
+            sandboxes,
         }
-        Ok(container)
     }
 
     pub fn python_version(&self) -> &str {
-        &self.greeting.python_version
+        &self.stored.python_version
     }
 
     pub(super) fn take_spare(&self) -> SandboxId {
@@ -176,13 +213,22 @@ impl Container {
         Ok(())
     }
 
+    /// Destroys the used sandboxes of a shared container that is to get no further ones.
+    pub async fn remove_used(&self) -> Result<(), Failure> {
+        let Some(cgroups) = &self.sandbox_cgroups else { return Ok(()) };
+        let used = std::mem::take(&mut self.sandboxes.lock().used);
+        let prepare = ToAgent::Prepare { used: used.clone(), spare: None };
+        cgroups.replace(&used, None, self.order(prepare, FromAgent::Prepared)).await
+    }
+
     /// Moves the hard limits to suit its one sandbox. They never go below the profile's own, so that
     /// a request with a smaller limit needs no call to the engine.
     pub(super) async fn set_limits(&self, limits: SandboxLimits) -> Result<(), Failure> {
         // The agent reports the template's size, and must not be able to raise the limit at will.
-        let template = self.greeting.baseline_bytes.min(self.usual.memory_bytes + HEADROOM);
-        let wanted = limits.hard(self.usual, HEADROOM.max(template + HEADROOM / 2));
-        if std::mem::replace(&mut *self.hard_limits.lock(), wanted) == wanted {
+        let StoredContainer { baseline_bytes, usual, .. } = self.stored;
+        let template = baseline_bytes.min(usual.memory_bytes + HEADROOM);
+        let wanted = limits.hard(usual, HEADROOM.max(template + HEADROOM / 2));
+        if self.hard_limits.lock().replace(wanted) == Some(wanted) {
             return Ok(());
         }
         match self.handle.set_limits(wanted).await {
@@ -197,7 +243,7 @@ impl Container {
     /// Where the limits cannot move, preloads, checkpoints and stdin share the profile's memory with
     /// the user's code.
     fn check_within_profile(&self, limits: SandboxLimits) -> Result<(), Failure> {
-        let (asked, usual) = (Size(limits.memory_bytes), Size(self.usual.memory_bytes));
+        let (asked, usual) = (Size(limits.memory_bytes), Size(self.stored.usual.memory_bytes));
         if asked.0 <= usual.0 {
             return Ok(());
         }
@@ -219,6 +265,9 @@ impl Container {
     }
 
     pub async fn destroy(&self) {
+        if self.is_handed_over.load(Relaxed) {
+            return;
+        }
         // A frozen sandbox would keep its container from ending.
         if let Some(cgroups) = &self.sandbox_cgroups {
             cgroups.remove_all().await;

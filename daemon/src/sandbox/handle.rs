@@ -46,8 +46,13 @@ pub(super) struct InProgress<'a>(Option<&'a Sandbox>);
 impl Sandbox {
     /// Takes the spare that the container's start, or its last recycling, has left.
     pub fn take(container: &Arc<Container>) -> Self {
+        Self::new(container, container.take_spare())
+    }
+
+    /// The container's sandbox `id`, which nobody else holds.
+    pub fn new(container: &Arc<Container>, id: SandboxId) -> Self {
         let (state, tool_waits) = Default::default();
-        Self { id: container.take_spare(), container: container.clone(), tool_waits, state }
+        Self { id, container: container.clone(), tool_waits, state }
     }
 
     pub fn id(&self) -> SandboxId {
@@ -109,7 +114,7 @@ impl Sandbox {
         if let Some(cgroups) = &container.sandbox_cgroups {
             cgroups.set_frozen(self.id, paused).map_err(Failure::internal)?;
             tell_agent.await?;
-        } else if container.has_freezer {
+        } else if container.stored.has_freezer {
             container.set_paused(paused).await?;
         } else {
             tell_agent.await?;

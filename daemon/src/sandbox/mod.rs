@@ -12,14 +12,16 @@ mod extension;
 mod handle;
 mod operation;
 mod stopwatch;
+mod takeover;
 mod tool_channel;
 mod truncation;
 mod upload;
 mod workspace;
 
-pub use self::container::Container;
+pub use self::container::{Container, StoredContainer};
 pub use self::extension::{CoreShare, MAX_RUNS_PER_CORE, release_if_slow};
 pub use self::handle::{Sandbox, Taint};
 pub use self::operation::{Installer, OperationLimits, TRANSFER_TIME, cancelled};
 pub use self::stopwatch::Stopwatch;
+pub use self::takeover::WaitingContainer;
 pub use self::tool_channel::{ToolReader, ToolWriter};

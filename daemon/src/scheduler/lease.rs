@@ -4,16 +4,22 @@ use std::sync::Arc;
 
 use emberd_proto::api::Failure;
 
-use super::factory::Factory;
+use super::factory::{Factory, PooledSandbox};
 use super::pool::{self, ContainerId, Pool};
-use crate::environments::Environment;
+use super::taken_over;
+use crate::environments::{Environment, EnvironmentMounts};
 use crate::sandbox::Sandbox;
 use crate::types::Owner;
 
 pub struct ProfilePool(pub(super) Arc<Pool<Factory>>);
 
 /// Dropping it gives the sandbox back. Its [taint](Sandbox::taint) decides the container's fate.
-pub struct Lease(pool::Lease<Factory>);
+pub struct Lease(pub(super) Source);
+
+pub(super) enum Source {
+    Pool(pool::Lease<Factory>),
+    EarlierDaemon(taken_over::Lease),
+}
 
 impl ProfilePool {
     /// The profile's packages.
@@ -33,7 +39,7 @@ impl ProfilePool {
         preferred: Option<ContainerId>,
     ) -> Result<Lease, Failure> {
         loop {
-            let lease = Lease(self.0.acquire(owner.clone(), preferred).await?);
+            let lease = Lease(Source::Pool(self.0.acquire(owner.clone(), preferred).await?));
             // A neighbour in a shared container may have raised an alert. Dropping this retires it.
             if lease.sandbox().taint().is_none() {
                 return Ok(lease);
@@ -43,22 +49,36 @@ impl ProfilePool {
 }
 
 impl Lease {
+    fn get(&self) -> &PooledSandbox {
+        match &self.0 {
+            Source::Pool(lease) => lease.get(),
+            Source::EarlierDaemon(lease) => &lease.sandbox,
+        }
+    }
+
+    pub fn mounts(&self) -> &EnvironmentMounts {
+        &self.get().mounts
+    }
+
     pub fn sandbox(&self) -> &Sandbox {
-        &self.0.get().sandbox
+        &self.get().sandbox
     }
 
     pub fn container(&self) -> Option<ContainerId> {
-        Some(self.0.container())
+        match &self.0 {
+            Source::Pool(lease) => Some(lease.container()),
+            Source::EarlierDaemon(_) => None,
+        }
     }
 
     /// The packages that the sandbox sees now.
     pub fn environment(&self) -> Option<Arc<Environment>> {
-        self.0.get().mounts.current()
+        self.get().mounts.current()
     }
 
     /// Gives the sandbox `environment`, unless it has that already.
     pub async fn attach(&self, environment: Option<&Arc<Environment>>) -> Result<(), Failure> {
         let Some(environment) = environment else { return Ok(()) };
-        self.0.get().mounts.attach(self.sandbox(), environment).await
+        self.get().mounts.attach(self.sandbox(), environment).await
     }
 }

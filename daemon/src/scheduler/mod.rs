@@ -9,6 +9,7 @@ mod lease;
 pub mod pool;
 mod pools;
 mod quota;
+mod taken_over;
 
 pub use self::admission::{Admission, Admitted, Lane};
 pub use self::lease::{Lease, ProfilePool};

@@ -4,17 +4,20 @@ use std::num::NonZero;
 use std::sync::Arc;
 
 use emberd_proto::api::{Event, Failure, FailureKind, PoolStatus};
+use emberd_proto::link::SandboxId;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::mpsc;
 
 use super::factory::{self, Factory, PooledContainer};
-use super::lease::ProfilePool;
+use super::lease::{Lease, ProfilePool, Source};
 use super::pool::{Lifecycle, Pool, Shape};
+use super::taken_over::TakenOver;
 use crate::config::{Profile, Reuse, Settings, Workspace};
-use crate::environments::{Environment, Environments, Target};
-use crate::runtime::{ContainerSpec, Runtime};
+use crate::environments::{Environment, EnvironmentMounts, Environments, Target};
+use crate::runtime::{ContainerSpec, Location, Runtime};
+use crate::sandbox::Container;
 use crate::types::{Owner, Requirements};
 
 pub struct Pools {
@@ -26,6 +29,7 @@ pub struct Pools {
     targets: Mutex<Vec<(Profile, Arc<Target>)>>,
     /// `None` after the shutdown.
     by_profile: Mutex<Option<Vec<Entry>>>,
+    taken_over: TakenOver,
 }
 
 #[derive(Debug, Clone)]
@@ -54,8 +58,13 @@ fn operator() -> Owner {
 }
 
 impl Pools {
-    /// Starts the default profile's pool, unless that would wait for packages.
-    pub async fn start(runtime: Arc<dyn Runtime>, settings: &Settings) -> Result<Self, Failure> {
+    /// Starts the default profile's pool, unless that would wait for packages. A failure leaves the
+    /// `kept` containers alone.
+    pub async fn start(
+        runtime: Arc<dyn Runtime>,
+        settings: &Settings,
+        kept: &[Location],
+    ) -> Result<Self, Failure> {
         let profile = settings.profile_named(None)?;
         let environments = Environments::open(&settings.packages)?;
         let capacity = if settings.reuse == Some(Reuse::Share) { capacity(settings) } else { 1 };
@@ -63,7 +72,7 @@ impl Pools {
         let (recycles, first) = match probed {
             Ok(probed) => probed,
             Err(failure) => {
-                sweep(&*runtime).await;
+                sweep(&*runtime, kept).await;
                 return Err(failure);
             }
         };
@@ -80,6 +89,7 @@ impl Pools {
             python_version: first.container.python_version().to_owned(),
             targets: Mutex::default(),
             by_profile: Some(Vec::new()).into(),
+            taken_over: TakenOver::default(),
             runtime,
             environments,
             shape,
@@ -234,15 +244,32 @@ impl Pools {
         }
     }
 
+    /// The runtime's name, and the version of its own Python.
+    pub fn runtime_and_python(&self) -> (&str, &str) {
+        (self.runtime.name(), &self.python_version)
+    }
+
     pub async fn engine_answers(&self) -> Option<bool> {
         self.runtime.engine_answers().await
     }
 
-    pub async fn shutdown(&self) {
+    /// Looks after a container of an earlier daemon, and returns a lease for each of its `sandboxes`.
+    pub fn take_over(
+        &self,
+        container: Container,
+        sandboxes: Vec<(SandboxId, EnvironmentMounts)>,
+    ) -> Vec<Lease> {
+        let leases = self.taken_over.add(container, sandboxes);
+        leases.into_iter().map(|lease| Lease(Source::EarlierDaemon(lease))).collect()
+    }
+
+    /// Destroys every container but those that have been handed over, which are at `kept`.
+    pub async fn shutdown(&self, kept: &[Location]) {
         self.environments.stop().await;
         let pools = self.by_profile.lock().take().unwrap_or_default();
-        join_all(pools.iter().map(|(_, pool)| pool.shutdown())).await;
-        sweep(&*self.runtime).await;
+        let pooled = join_all(pools.iter().map(|(_, pool)| pool.shutdown()));
+        tokio::join!(pooled, self.taken_over.shutdown());
+        sweep(&*self.runtime, kept).await;
     }
 }
 
@@ -254,8 +281,8 @@ fn capacity(settings: &Settings) -> u32 {
     settings.pool.capacity.min(fitting.max(2))
 }
 
-async fn sweep(runtime: &dyn Runtime) {
-    if let Err(error) = runtime.sweep().await {
+async fn sweep(runtime: &dyn Runtime, kept: &[Location]) {
+    if let Err(error) = runtime.sweep(kept).await {
         tracing::warn!("cannot clean up; the next start will: {error:#}");
     }
 }

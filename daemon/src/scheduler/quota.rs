@@ -67,6 +67,14 @@ impl Quota {
         Ok(self.take(&self.sessions, Some(quota)).await)
     }
 
+    /// For a session that already exists. It gets one even past a limit that has been lowered.
+    pub fn for_earlier_session(&self) -> QuotaPermit {
+        let [shared, quota] =
+            [&self.shared, &self.session_slots].map(|it| it.clone().try_acquire_owned().ok());
+        self.sessions.live.send_modify(|live| *live += 1);
+        QuotaPermit { kind: self.sessions.clone(), shared, _quota: quota }
+    }
+
     pub fn taken(&self) -> usize {
         *self.runs.live.borrow() + *self.sessions.live.borrow()
     }

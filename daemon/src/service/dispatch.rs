@@ -155,12 +155,14 @@ impl Service {
                 self.use_watch(&find(&it.id)?, stop, streams).await?;
                 Done {}.into()
             }
-            // The last three are about a connection, so only the front that has one answers them.
+            // The last five are about a connection, so only the front that has one answers them.
             Request::Unknown
             | Request::Run(_)
             | Request::GetStatus(_)
             | Request::Stop(_)
-            | Request::OpenTether(_) => {
+            | Request::Restart(_)
+            | Request::OpenTether(_)
+            | Request::ResumeTether(_) => {
                 let message = "this daemon does not know the request, or one of its fields";
                 return Err(Failure::invalid(message).with_hint("upgrade the daemon"));
             }

@@ -35,7 +35,9 @@ pub use self::record::{RequestRecord, RequestSource};
 use self::reload::History;
 pub use self::reload::is_reloadable;
 pub use self::runs::{Batch, Verdict, check_batch_size};
-pub use self::sessions::{Sessions, Snapshots, TetherGuard, check_id};
+pub use self::sessions::{
+    Sessions, Snapshots, TetherGuard, check_id, end_waiting_sessions, has_waiting_sessions,
+};
 pub use self::tools::ToolCalls;
 use crate::config::Settings;
 use crate::scheduler::{Admission, Pools, Quota, RuntimeStatus};
@@ -53,6 +55,7 @@ pub struct Service {
     quota: Quota,
     sessions: Sessions,
     snapshots: Snapshots,
+    store: Arc<sessions::Store>,
     tool_calls: ToolCalls,
     activity: Activity,
     data_failure: parking_lot::Mutex<packages::BuildFailure>,
@@ -60,14 +63,17 @@ pub struct Service {
 
 impl Service {
     /// Returns once a first container has proved that sandboxes can be made. The caller must hold
-    /// the socket's lock, since this removes the containers of any other daemon with that socket.
+    /// the socket's lock, since this takes over the sessions of any other daemon with that socket, and
+    /// removes its other containers.
     pub async fn start(mut settings: Settings) -> Result<Arc<Self>, Failure> {
         let written = settings.profiles.clone();
         let granted = folders::vet(&mut settings, &[])?;
-        let runtime = runtime::open(&settings).await?;
+        let (store, found) = sessions::Store::open(&settings).await?;
+        let kept: Vec<_> = found.iter().filter_map(sessions::Found::location).collect();
+        let runtime = runtime::open(&settings, &kept).await?;
         spool::use_folder(settings.state_dir.clone());
         runtime::nix::realise_all(&mut settings).await?;
-        let pools = Pools::start(runtime, &settings).await?;
+        let pools = Pools::start(runtime, &settings, &kept).await?;
         let quota = Quota::new(settings.max_sandboxes, settings.pool.queue);
         let service = Self {
             keys: Keys::new(&settings),
@@ -79,6 +85,7 @@ impl Service {
             pools,
             quota,
             sessions: Sessions::default(),
+            store,
             tool_calls: ToolCalls::default(),
             activity: Activity::default(),
             data_failure: None.into(),
@@ -86,6 +93,7 @@ impl Service {
         let RuntimeStatus { runtime, reuse, limits, python_version: python, .. } = service.status();
         tracing::info!(runtime, reuse, limits, python, "sandboxes are ready");
         let service = Arc::new(service);
+        Box::pin(service.take_over_sessions(found)).await;
         service.warm_up();
         service.start_upkeep();
         Ok(service)
@@ -157,10 +165,16 @@ impl Service {
         self.activity.idle_for().filter(|_| self.sessions.is_empty() && self.snapshots.is_empty())
     }
 
-    /// Refuses new work, lets what is running finish for a while, and destroys every container.
-    pub async fn shutdown(&self) {
+    /// Refuses new work, lets what is running finish for a while, and destroys every container. If it
+    /// then `keeps_sessions`, theirs are left for the next daemon.
+    pub async fn shutdown(&self, keeps_sessions: impl FnOnce() -> bool) {
         self.activity.drain(self.settings().drain_timeout).await;
+        let keeps_sessions = keeps_sessions();
+        let kept = if keeps_sessions { self.hand_over_sessions().await } else { Vec::new() };
         self.sessions.end_all();
-        self.pools.shutdown().await;
+        self.pools.shutdown(&kept).await;
+        if !keeps_sessions {
+            self.store.clone().clear().await;
+        }
     }
 }

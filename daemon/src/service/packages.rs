@@ -148,6 +148,7 @@ impl Service {
         };
         let summary = summary(&added, &lock(&before)?, &lock(&after)?, session.has_run_code());
         lease.attach(after.as_ref()).await?;
+        session.save();
         Ok(summary)
     }
 }

@@ -148,7 +148,9 @@ impl RequestRecord {
             Request::DescribeProfile(_) => ("describe_profile", None),
             Request::GetStatus(_)
             | Request::Stop(_)
+            | Request::Restart(_)
             | Request::OpenTether(_)
+            | Request::ResumeTether(_)
             | Request::Unknown => ("request", None),
         };
         let is_in_batch = matches!(request, Request::Run(run) if run.is_in_batch);

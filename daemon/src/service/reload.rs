@@ -106,6 +106,7 @@ impl Service {
         tokio::spawn(async move {
             while let Some(service) = service.upgrade() {
                 service.pools.retire_outdated(&service.settings()).await;
+                service.replace_lost_keeper().await;
                 drop(service);
                 telemetry::metrics::tidy();
                 tokio::time::sleep(TIDY_INTERVAL).await;

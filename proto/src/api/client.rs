@@ -9,7 +9,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::{
-    ClientFrame, Event, Failure, Frame, INPUT_WINDOW, Operation, Outcome, Output, Script,
+    ClientFrame, Event, Failure, Frame, INPUT_WINDOW, Operation, Outcome, Output, Restart, Script,
     ServerFrame, Stop, StopWhen,
 };
 use crate::codec::{CHUNK, FrameError, FrameReader};
@@ -161,6 +161,13 @@ impl Client {
     /// Stops the daemon, and waits until it has cleaned up.
     pub async fn stop(mut self, when: StopWhen) -> Result<(), ClientError> {
         self.ask(Stop { when }).await?;
+        while let Ok(Some(_)) = self.reader.next_body().await {}
+        Ok(())
+    }
+
+    /// Has the daemon leave its sessions to the next, and waits until it has.
+    pub async fn restart(&mut self, when: StopWhen) -> Result<(), ClientError> {
+        self.ask(Restart { when }).await?;
         while let Ok(Some(_)) = self.reader.next_body().await {}
         Ok(())
     }

@@ -107,6 +107,8 @@ requests! {
     52 => DeleteSnapshot(DeleteSnapshot) -> Done,
     53 => Restore(Restore) -> Done,
     54 => Fork(Fork) -> Forked,
+    60 => Restart(Restart) -> Stopping,
+    61 => ResumeTether(ResumeTether) -> Tether,
 }
 
 replies! {
@@ -193,7 +195,9 @@ impl Request {
             | Self::AnswerTool(_)
             | Self::GetStatus(_)
             | Self::Stop(_)
+            | Self::Restart(_)
             | Self::OpenTether(_)
+            | Self::ResumeTether(_)
             | Self::DescribeProfile(_)
             | Self::ListSessions(_)
             | Self::Unknown => None,

@@ -10,9 +10,17 @@ records! {
     /// The connection closes once the daemon has cleaned up.
     record Stop { when: StopWhen }
 
+    /// As [`Stop`], but the sessions are left for the next daemon. `emberd serve` becomes that
+    /// daemon, and one that a client started exits.
+    record Restart { when: StopWhen }
+
     record Stopping {}
 
     request OpenTether {}
+
+    /// Makes this connection the holder of a tether whose daemon has restarted. It is `NotFound` where
+    /// no session waits for it.
+    request ResumeTether { id: u64 }
 
     /// Sessions that are made with this tether end when the connection that opened it closes.
     record Tether { id: u64 }

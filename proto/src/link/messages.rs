@@ -191,6 +191,8 @@ pub enum ToAgent {
     JoinedCgroup(Result<(), Failure>),
     /// Makes [`paths::USER_HOME`] a mount, where it can be. Answered by [`FromAgent::Attached`].
     MountHome(SandboxId),
+    /// Waits for a cell that an earlier daemon began. Answered by [`FromAgent::LastCell`].
+    AwaitLastCell(SandboxId),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
@@ -491,6 +493,18 @@ pub enum FromAgent {
     Forbidden(Vec<u32>),
     /// A cell waits, with its clock stopped, for these requirements: one on each line.
     Install(InstallId, String),
+    LastCell(Option<LastCell>),
+}
+
+/// How a sandbox's latest cell ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Encode, Decode)]
+pub struct LastCell {
+    /// Counted from 1.
+    pub number: u64,
+    pub status: Status,
+    pub state: State,
+    /// Whether its daemon had gone by then, and no other has been told.
+    pub is_unreported: bool,
 }
 
 /// How an operation ended.

@@ -1,12 +1,14 @@
 //! The protocol between the daemon and an agent, over one plain byte stream.
 //!
 //! The daemon sends a [`Setup`] frame and gets a [`SetupReply`]. From then on the stream carries many
-//! channels (see [`Link`]), one for each operation. Both ends come from the same build, so there
-//! are no versions.
+//! channels (see [`Link`]), one for each operation.
+//!
+//! An agent can outlive the daemon that started it, and then meets a later build. See [`takeover`].
 
 mod messages;
 mod mux;
 pub mod paths;
+pub mod takeover;
 pub mod tunnel;
 
 pub use messages::*;

@@ -325,6 +325,11 @@ impl<T: Encode> Sender<T> {
         self.shared.queue(frame)
     }
 
+    /// Whether the whole link has ended, and not only this channel.
+    pub fn is_broken(&self) -> bool {
+        self.shared.ended.borrow().is_some()
+    }
+
     /// Completes when the peer has stopped reading.
     pub async fn closed(&self) {
         loop {

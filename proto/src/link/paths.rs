@@ -4,7 +4,7 @@
 pub const PAYLOAD: &str = "/.emberd/bin";
 pub const BOOT: &str = "/.emberd/bin/boot.py";
 pub const AGENT: &str = "/.emberd/bin/emberd-agent";
-/// Where an engine's container finds the daemon. It accepts one connection, the agent's.
+/// Where an engine's container finds the daemon. It accepts the agent's link and lifeline, and no more.
 pub const LINK: &str = "/.emberd/link";
 /// The container's own cgroup, read-only.
 pub const CGROUP: &str = "/sys/fs/cgroup";

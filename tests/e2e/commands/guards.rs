@@ -173,7 +173,9 @@ fn garbage_from_a_worker_harms_nothing(rig: &Rig) {
 }
 
 fn nothing_outlives_the_session_or_the_daemon(rig: &Rig) {
-    let mut daemon = rig.home().set("EMBERD_MAX_SANDBOXES", "1").serve();
+    // `survival::restart` has the sessions that wait for another daemon.
+    let home = rig.home().set("EMBERD_RESTART_TIMEOUT", "0");
+    let mut daemon = home.set("EMBERD_MAX_SANDBOXES", "1").serve();
     let start = |session: &Session| {
         let name = host::unique_name();
         session.sh(&format!("cp $(command -v sleep) /tmp/{name}; (setsid /tmp/{name} 200 &)"));

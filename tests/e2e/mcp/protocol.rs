@@ -106,6 +106,8 @@ fn it_outlives_its_daemon_and_says_what_was_lost(rig: &Rig) {
     let home = rig.home();
     let mut mcp = Mcp::start(&home);
     mcp.run("lost = 1");
+    home.cli(["restart"]).ok();
+    assert_eq!(mcp.run("lost")["session_created"], false);
     home.cli(["stop"]).ok();
     mcp.refused("execute_python_code", json!({"code": "lost"}), &["are gone", "empty sandbox"]);
     assert_eq!(mcp.run("1")["session_created"], true);

@@ -3,4 +3,6 @@
 mod faults;
 mod load;
 mod reload;
+mod restart;
+mod restart_load;
 mod stopping;

@@ -13,7 +13,7 @@ use walkdir::WalkDir;
 use super::transfer;
 
 /// Links are stored as links. Devices, sockets and FIFOs are left out.
-pub(super) fn pack(folder: &Path, disk_bytes: u64, client: impl Write) -> io::Result<()> {
+pub(crate) fn pack(folder: &Path, disk_bytes: u64, client: impl Write) -> io::Result<()> {
     if !folder.metadata()?.is_dir() {
         return Err(Errno::NOTDIR.into());
     }

@@ -4,7 +4,7 @@
 //! one Landlock domain and can signal each other. The user's code can stop, kill or replace any of
 //! these processes, so nothing in this folder is a guard and the agent trusts none of it.
 
-mod archive;
+pub(super) mod archive;
 mod attributes;
 mod fs;
 pub(crate) mod messages;

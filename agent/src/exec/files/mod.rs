@@ -83,6 +83,11 @@ impl Workdir {
         fs::Dir::read_from(&self.folder).is_ok_and(|mut all| all.all(|it| it.is_ok_and(is_dot)))
     }
 
+    /// Makes it this process's working directory.
+    pub(crate) fn enter(&self) -> io::Result<()> {
+        Ok(rustix::process::fchdir(&self.folder)?)
+    }
+
     pub(crate) fn open(root: BorrowedFd, scratch_folder: &str) -> io::Result<Self> {
         let folder = fs::openat(root, &scratch_folder[1..], FOLDER, Mode::empty())?;
         Ok(Self { folder, drafts: 0.into() })

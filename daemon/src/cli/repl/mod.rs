@@ -68,6 +68,7 @@ pub(super) async fn run(args: Args) -> Result<ExitCode> {
         if matches!(code.trim(), "exit" | "exit()" | "quit" | "quit()") {
             break;
         }
+        repl.tether.renew().await?;
         let answer = if code.trim() == "%undo" {
             repl.ask(Undo { id: id.clone() }).await
         } else {

@@ -16,7 +16,7 @@ use crate::config::{Loaded, Sources};
 /// A connection to the daemon that has the session `id`.
 pub(super) async fn existing(loaded: &Loaded, id: &str) -> Result<Client> {
     let hint = "`emberd sessions` lists them, and `emberd shell NAME` or `emberd exec --create NAME` makes one";
-    let Some((mut client, _)) = connect::running(loaded).await? else {
+    let Some((mut client, _)) = connect::with_sessions(loaded).await? else {
         bail!(
             Failure::invalid(format!(
                 "there is no session {id:?}: {}",

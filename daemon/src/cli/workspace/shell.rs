@@ -81,7 +81,7 @@ pub(in crate::cli) async fn run(args: Args) -> Result<ExitCode> {
 
 /// The session lasts as long as the connection.
 async fn create_tethered(sources: &Sources, loaded: &Loaded) -> Result<(Client, String)> {
-    let Tether { mut client, defaults } = Tether::open(sources, loaded).await?;
+    let Tether { mut client, defaults, .. } = Tether::open(sources, loaded).await?;
     let options = SessionOptions { idle_timeout: Some(Duration::MAX), ..SessionOptions::default() };
     let mut create = Request::from(CreateSession { id: None, options });
     defaults.apply(&mut create);

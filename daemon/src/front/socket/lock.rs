@@ -48,6 +48,11 @@ impl SocketLock {
         Ok(Self(file))
     }
 
+    /// The lock is held until both are dropped.
+    pub fn try_clone(&self) -> std::io::Result<Self> {
+        self.0.try_clone().map(Self)
+    }
+
     /// Whether a daemon owns `socket`, even one that is still starting or already stopping.
     pub fn is_held(socket: &Path) -> bool {
         File::open(socket.with_added_extension("lock"))

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 
 use super::{
-    Cgroup, Controllers, RECORD, V1_CONTROLLERS, enable_controllers, eventually, is_offered,
+    Cgroup, Controllers, V1_CONTROLLERS, enable_controllers, eventually, is_offered, record,
+    recorded,
 };
 use crate::platform;
 use crate::runtime::daemon_dir::DaemonDir;
@@ -26,7 +27,10 @@ pub(in crate::runtime) async fn claim(dir: &DaemonDir, needed: Controllers) -> R
         let [memory, cpu, cpuacct, pids, freezer] = V1_CONTROLLERS.map(own);
         Cgroup::V1([memory?, cpu?, cpuacct?, pids?, freezer?])
     };
-    fs::write(dir.path(RECORD), serde_json::to_vec(&parent.below(&name))?)?;
+    let (mut all, ours) = (recorded(dir), parent.below(&name));
+    all.retain(|earlier| *earlier != ours);
+    all.push(ours);
+    record(dir, &all)?;
     parent.create_parent(&name)
 }
 
@@ -62,6 +66,11 @@ fn folder_of(process: &str, controller: &str) -> Result<PathBuf> {
 /// alone, as in a service or a container, and otherwise a new scope from systemd.
 async fn delegated(name: &str, needed: Controllers) -> Result<PathBuf> {
     let shared = own("")?;
+    if let Some(above) = above_leaf(&shared)
+        && !is_kept_by_systemd(above).await
+    {
+        return take_over(above, needed).map(|()| above.to_owned());
+    }
     let members = fs::read_to_string(shared.join("cgroup.procs"))?;
     let is_alone = members.trim() == std::process::id().to_string();
     if is_alone && shared.extension().is_some_and(|kind| kind == "service") {
@@ -86,11 +95,22 @@ async fn delegated(name: &str, needed: Controllers) -> Result<PathBuf> {
     Ok(scope)
 }
 
+/// The unit's or container's cgroup, where the daemon is in its [`LEAF`] already: through
+/// `DelegateSubgroup=`, or from before a restart in place.
+fn above_leaf(own: &Path) -> Option<&Path> {
+    let is_containers =
+        |folder: &Path| folder == Path::new(ROOT) && folder.join("cgroup.type").exists();
+    own.parent().filter(|above| own.ends_with(LEAF) && (is_unit(above) || is_containers(above)))
+}
+
+fn is_unit(folder: &Path) -> bool {
+    folder.extension().is_some_and(|kind| kind == "service" || kind == "scope")
+}
+
 /// Whether `folder` is a unit's, and not delegated. Root can write there all the same, but systemd
 /// may switch its controllers off at any time, and every limit below would silently go with them.
 async fn is_kept_by_systemd(folder: &Path) -> bool {
-    let is_unit = folder.extension().is_some_and(|kind| kind == "service" || kind == "scope");
-    is_unit && !shows_delegation(folder) && !is_delegated_by_user_manager(folder).await
+    is_unit(folder) && !shows_delegation(folder) && !is_delegated_by_user_manager(folder).await
 }
 
 fn shows_delegation(unit: &Path) -> bool {
@@ -151,6 +171,14 @@ mod tests {
         fs::write(folder.path().join("cgroup.controllers"), offered)?;
         take_over(folder.path(), needed)?;
         Ok(fs::read_to_string(folder.path().join("cgroup.subtree_control"))?)
+    }
+
+    #[test]
+    fn only_the_leaf_of_a_unit_leads_to_the_cgroup_above() {
+        let above = |own: &'static str| above_leaf(Path::new(own)).and_then(Path::to_str);
+        assert_eq!(above("/c/emberd.service/daemon"), Some("/c/emberd.service"));
+        assert_eq!(above("/c/emberd-1-2.scope/daemon"), Some("/c/emberd-1-2.scope"));
+        assert_eq!([above("/c/emberd.service"), above("/c/tenants/daemon")], [None; 2]);
     }
 
     #[test]

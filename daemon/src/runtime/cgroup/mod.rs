@@ -11,7 +11,7 @@ use std::{fs, io};
 use anyhow::{Context, Result, ensure};
 use emberd_proto::link::Mount;
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, try_join_all};
+use futures_util::future::{BoxFuture, join, try_join_all};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
@@ -20,7 +20,8 @@ pub(super) use self::claim::{claim, peers_of};
 use super::daemon_dir::DaemonDir;
 use super::{CgroupLimits, read_only};
 
-/// The file in a daemon's folder that names its cgroup, for the next daemon to clean up.
+/// The file in a daemon's folder that names its cgroup, for the next daemon to clean up. Those of
+/// earlier daemons stay in it while they have containers.
 const RECORD: &str = "cgroup.json";
 pub(super) const CPU_PERIOD_MICROS: u32 = 100_000;
 
@@ -66,7 +67,7 @@ fn write(file: &Path, value: &dyn ToString) -> Result<()> {
 }
 
 /// Waits for something that the kernel does in its own time.
-async fn eventually(mut done: impl FnMut() -> bool) -> bool {
+pub(super) async fn eventually(mut done: impl FnMut() -> bool) -> bool {
     for attempt in 0..100 {
         if done() {
             return true;
@@ -96,6 +97,10 @@ impl Cgroup {
             Self::V1(folders) => folders,
             Self::V2(folder) => std::slice::from_ref(folder),
         }
+    }
+
+    pub(super) fn exists(&self) -> bool {
+        self.folders().iter().all(|folder| folder.is_dir())
     }
 
     pub(super) fn below(&self, name: &str) -> Self {
@@ -196,15 +201,21 @@ impl Cgroup {
 
     /// Kills what is in this cgroup and below it, and removes them.
     pub(super) fn remove(&self) -> BoxFuture<'_, Result<()>> {
-        async move { self.remove_children().await.and(self.remove_self().await) }.boxed()
+        let remove = async move {
+            // In version 1 the children's processes die only once this cgroup is thawed too.
+            let thaw = async { self.kill_members() };
+            let (children, ()) = join(self.remove_children(&[]), thaw).await;
+            children.and(self.remove_self().await)
+        };
+        remove.boxed()
     }
 
-    async fn remove_children(&self) -> Result<()> {
+    async fn remove_children(&self, kept: &[&Self]) -> Result<()> {
         let entries = self.folders().iter().flat_map(fs::read_dir).flatten().flatten();
         let children = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
         let names: BTreeSet<_> = children.map(|child| child.file_name()).collect();
-        let children: Vec<_> =
-            names.iter().map(|name| self.below(&name.to_string_lossy())).collect();
+        let children = names.iter().map(|name| self.below(&name.to_string_lossy()));
+        let children: Vec<_> = children.filter(|child| !kept.contains(&child)).collect();
         // A container cannot end while one of its sandboxes is frozen, so these wait together.
         try_join_all(children.iter().map(Self::remove)).await.map(drop)
     }
@@ -236,14 +247,36 @@ impl Cgroup {
     }
 }
 
-/// Removes the cgroup that `dir` records, with every container in it.
-pub(super) async fn sweep(dir: &DaemonDir) -> Result<()> {
-    let Ok(record) = fs::read(dir.path(RECORD)) else { return Ok(()) };
-    // A record that was cut short was being written before its cgroup was made.
-    if let Ok(cgroup) = serde_json::from_slice::<Cgroup>(&record) {
-        cgroup.remove().await?;
+/// Removes the cgroups that `dir` records, with every container in them but the `kept`.
+pub(super) async fn sweep(dir: &DaemonDir, kept: &[&Cgroup]) -> Result<()> {
+    let mut left = Vec::new();
+    for cgroup in recorded(dir) {
+        let is_inside = |it: &&Cgroup| {
+            it.folders().iter().zip(cgroup.folders()).all(|(child, own)| child.starts_with(own))
+        };
+        if kept.iter().any(is_inside) {
+            cgroup.remove_children(kept).await?;
+            left.push(cgroup);
+        } else {
+            cgroup.remove().await?;
+        }
     }
-    Ok(fs::remove_file(dir.path(RECORD))?)
+    record(dir, &left)
+}
+
+fn recorded(dir: &DaemonDir) -> Vec<Cgroup> {
+    let text = fs::read(dir.path(RECORD)).unwrap_or_default();
+    serde_json::Deserializer::from_slice(&text).into_iter().map_while(Result::ok).collect()
+}
+
+fn record(dir: &DaemonDir, cgroups: &[Cgroup]) -> Result<()> {
+    let (path, draft) = (dir.path(RECORD), dir.path("cgroup.new"));
+    if cgroups.is_empty() {
+        return if path.exists() { Ok(fs::remove_file(path)?) } else { Ok(()) };
+    }
+    let lines: Result<Vec<_>, _> = cgroups.iter().map(serde_json::to_string).collect();
+    fs::write(&draft, lines?.join("\n"))?;
+    Ok(fs::rename(draft, path)?)
 }
 
 #[cfg(test)]

@@ -13,6 +13,8 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use emberd_proto::api::Failure;
 use emberd_proto::link::{Mount, RootEntry, RootFs, Setup, paths};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
@@ -21,8 +23,8 @@ use self::root::Interpreter;
 use super::cgroup::{self, Cgroup, Controllers};
 use super::daemon_dir::DaemonDir;
 use super::{
-    CgroupLimits, ContainerHandle, ContainerSpec, Launched, Runtime, WITHOUT_CPU_CONTROLLER,
-    apparmor, sandbox_cgroups, scratch_folders, system,
+    Address, CgroupLimits, ContainerHandle, ContainerSpec, Launched, Lifeline, Location, Runtime,
+    WITHOUT_CPU_CONTROLLER, apparmor, sandbox_cgroups, scratch_folders, system,
 };
 use crate::config::{CgroupChoice, Reuse, Settings};
 use crate::platform::syscalls;
@@ -37,11 +39,25 @@ pub(super) struct Embedded {
 }
 
 struct Namespaces {
-    /// The agent's parent, which stays outside. It exits once the container is empty.
-    launcher: Mutex<Child>,
-    /// A second handle on the link, to hang up with.
-    link: UnixStream,
+    launcher: Launcher,
+    lifeline: Lifeline,
     cgroup: Option<Cgroup>,
+}
+
+/// The agent's parent, which stays outside. It exits once the container is empty.
+enum Launcher {
+    Own(Box<Mutex<Child>>),
+    TakenOver(Pid),
+}
+
+/// A container that an earlier daemon started.
+pub(super) fn find(
+    launcher: u32,
+    lifeline: Lifeline,
+    cgroup: Option<Cgroup>,
+) -> Box<dyn ContainerHandle> {
+    let launcher = Launcher::TakenOver(Pid::from_raw(launcher.cast_signed()));
+    Box::new(Namespaces { launcher, lifeline, cgroup })
 }
 
 impl Embedded {
@@ -105,25 +121,32 @@ impl Embedded {
     }
 
     async fn spawn(&self, spec: &ContainerSpec, memory_bytes: u64) -> Result<Launched> {
-        let name = self.launched.fetch_add(1, Relaxed).to_string();
+        let name = format!("{}-{}", self.dir.run_id, self.launched.fetch_add(1, Relaxed));
         let system = system::mounts(&self.dir, spec, &self.interpreter.executable, true)?;
-        let (link, theirs) = UnixStream::pair()?;
+        let ((link, their_link), (lifeline, their_lifeline)) =
+            (UnixStream::pair()?, UnixStream::pair()?);
         link.set_nonblocking(true)?;
-        let (ours, hang_up) = (tokio::net::UnixStream::from_std(link.try_clone()?)?, link);
+        let (link, lifeline) = (tokio::net::UnixStream::from_std(link)?, Lifeline::from(lifeline));
         // The agent does nothing until it has its setup, and exits if it gets none.
         let launcher = Command::new(self.dir.agent())
             .env_clear()
             .current_dir("/")
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
+            .stdin(OwnedFd::from(their_link))
+            .stdout(OwnedFd::from(their_lifeline))
             .stderr(Stdio::piped())
             .spawn()
             .with_context(|| format!("cannot execute {}", self.dir.agent().display()))?;
         let pid = launcher.id().context("the agent died")?;
         let cgroup = self.cgroup.as_ref().map(|parent| parent.create_child(&name)).transpose()?;
         let setup = self.setup(spec, system, cgroup.as_ref());
-        let handle =
-            Namespaces { launcher: launcher.into(), link: hang_up, cgroup: cgroup.clone() };
+        let launcher = Launcher::Own(Box::new(launcher.into()));
+        let handle = Namespaces { launcher, lifeline: lifeline.clone(), cgroup: cgroup.clone() };
+        let location = Location {
+            address: Address::Embedded { cgroup: cgroup.clone() },
+            member: pid,
+            sandbox_cgroups: None,
+            run_id: self.dir.run_id.clone(),
+        };
         if let Some(cgroup) = cgroup {
             let millicpus = spec.container_millicpus();
             let processes = spec.container_processes(true);
@@ -136,11 +159,12 @@ impl Embedded {
                 cgroup.admit(pid)
             };
             if let Err(error) = tokio::task::spawn_blocking(limit).await? {
+                drop(link);
                 handle.destroy().await?;
                 return Err(error);
             }
         }
-        Ok(Launched { handle: Box::new(handle), link: ours, setup, member: pid })
+        Ok(Launched { handle: Box::new(handle), link, lifeline, setup, location })
     }
 }
 
@@ -177,8 +201,9 @@ impl Runtime for Embedded {
         self.spawn(spec, memory_bytes).await.map_err(Failure::unavailable)
     }
 
-    async fn sweep(&self) -> Result<()> {
-        cgroup::sweep(&self.dir).await
+    async fn sweep(&self, kept: &[Location]) -> Result<()> {
+        cgroup::sweep(&self.dir, &Location::cgroups(kept)).await?;
+        Ok(self.dir.sweep_earlier_runs(kept)?)
     }
 }
 
@@ -199,20 +224,31 @@ impl ContainerHandle for Namespaces {
 
     async fn stderr(&self) -> String {
         let mut words = Vec::new();
-        if let Some(stderr) = self.launcher.lock().await.stderr.take() {
-            let _ = self.link.shutdown(std::net::Shutdown::Both);
+        if let Launcher::Own(launcher) = &self.launcher
+            && let Some(stderr) = launcher.lock().await.stderr.take()
+        {
+            self.lifeline.cut();
             let _ = stderr.take(4096).read_to_end(&mut words).await;
         }
         String::from_utf8_lossy(&words).trim().to_owned()
     }
 
     async fn destroy(&self) -> Result<()> {
-        // The launcher kills the container when the link closes. It fails if the link already has.
-        let _ = self.link.shutdown(std::net::Shutdown::Both);
+        // The launcher then kills the container.
+        self.lifeline.cut();
         // This kills each process itself, so it works even where the agent cannot die.
         if let Some(cgroup) = &self.cgroup {
             cgroup.remove().await?;
         }
-        Ok(self.launcher.lock().await.wait().await.map(drop)?)
+        match &self.launcher {
+            Launcher::Own(launcher) => Ok(launcher.lock().await.wait().await.map(drop)?),
+            Launcher::TakenOver(launcher) => {
+                // It is still our child where the daemon has restarted in place.
+                let is_reaped =
+                    || waitpid(*launcher, Some(WaitPidFlag::WNOHANG)) != Ok(WaitStatus::StillAlive);
+                let has_gone = cgroup::eventually(|| self.lifeline.has_hung_up() && is_reaped());
+                has_gone.await.then_some(()).context("its launcher does not exit")
+            }
+        }
     }
 }

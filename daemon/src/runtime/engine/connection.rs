@@ -47,7 +47,7 @@ pub async fn connect(choice: RuntimeChoice) -> Result<Connection, Failure> {
         .with_hint(format!("{start}, point DOCKER_HOST at it, or set EMBERD_RUNTIME=embedded")))
 }
 
-async fn reach(host: &str, choice: RuntimeChoice) -> Result<Connection> {
+pub(super) async fn reach(host: &str, choice: RuntimeChoice) -> Result<Connection> {
     let socket = host.strip_prefix("unix://");
     let api = match socket {
         Some(socket) => Docker::connect_with_unix(socket, REQUEST_SECONDS, API_DEFAULT_VERSION)?,

@@ -21,8 +21,9 @@ use tokio::time::{sleep, timeout};
 
 use super::leftovers::Leftovers;
 use super::podman::Podman;
-use super::{Connection, Engine, hardening, trial};
-use crate::runtime::{CgroupLimits, ContainerHandle, ContainerSpec, Runtime};
+use super::{Connection, Engine, connection, hardening, trial};
+use crate::config::RuntimeChoice;
+use crate::runtime::{CgroupLimits, ContainerHandle, ContainerSpec, Lifeline, Runtime};
 
 const PAUSE_ATTEMPTS: u32 = 5;
 const CONNECT_TIME: Duration = Duration::from_mins(1);
@@ -30,7 +31,7 @@ const CONNECT_TIME: Duration = Duration::from_mins(1);
 pub(super) struct EngineContainer {
     api: Docker,
     podman: Option<Podman>,
-    id: String,
+    pub(super) id: String,
     is_gvisor: bool,
     leftovers: Leftovers,
 }
@@ -40,7 +41,7 @@ pub(super) async fn start(
     engine: &Engine,
     spec: &ContainerSpec,
     memory_bytes: u64,
-) -> Result<(EngineContainer, UnixStream), Failure> {
+) -> Result<(EngineContainer, (UnixStream, Lifeline)), Failure> {
     let socket = AgentSocket::open(&engine.dir.links()).map_err(Failure::unavailable)?;
     let request = hardening::request(engine, spec, memory_bytes, &socket.path)
         .map_err(Failure::unavailable)?;
@@ -55,11 +56,46 @@ pub(super) async fn start(
     let (is_gvisor, leftovers) = (engine.uses_gvisor(spec), engine.leftovers.clone());
     let handle = EngineContainer { api, podman, id, is_gvisor, leftovers };
     match handle.start_and_accept(&asked, &socket).await {
-        Ok(link) => Ok((handle, link)),
+        Ok(connections) => Ok((handle, connections)),
         Err(error) => {
             let _ = handle.destroy().await;
             Err(explain(engine, &error))
         }
+    }
+}
+
+/// A container that an earlier daemon started, in the engine at `host`.
+pub(in crate::runtime) async fn find(
+    host: &str,
+    id: &str,
+    is_gvisor: bool,
+) -> Result<Box<dyn ContainerHandle>> {
+    let Connection { api, podman, .. } = reach(host).await?;
+    let leftovers = Leftovers::new(api.clone());
+    Ok(Box::new(EngineContainer { api, podman, id: id.into(), is_gvisor, leftovers }))
+}
+
+/// Pauses such a container, unless it is paused or has stopped.
+pub(in crate::runtime) async fn ensure_paused(host: &str, id: &str) -> Result<()> {
+    let api = reach(host).await?.api;
+    let is_running = async || {
+        let state = api.inspect_container(id, None).await?.state.unwrap_or_default();
+        anyhow::Ok(state.running == Some(true) && state.paused != Some(true))
+    };
+    // A dead daemon's request may get there first.
+    if is_running().await? && api.pause_container(id).await.is_err() && is_running().await? {
+        bail!("the engine does not pause it");
+    }
+    Ok(())
+}
+
+/// Asking an engine for its version is slow, so that is done once for all of its containers.
+async fn reach(host: &str) -> Result<Connection> {
+    static LATEST: tokio::sync::Mutex<Option<Connection>> = tokio::sync::Mutex::const_new(None);
+    let mut latest = LATEST.lock().await;
+    match latest.as_ref().filter(|connection| connection.address == host) {
+        Some(connection) => Ok(connection.clone()),
+        None => Ok(latest.insert(connection::reach(host, RuntimeChoice::Auto).await?).clone()),
     }
 }
 
@@ -98,6 +134,11 @@ impl AgentSocket {
         fs::set_permissions(&socket.path, Permissions::from_mode(0o666))?;
         Ok(socket)
     }
+
+    async fn accept(&self) -> std::io::Result<(UnixStream, Lifeline)> {
+        let link = self.listener.accept().await?.0;
+        Ok((link, self.listener.accept().await?.0.into_std()?.into()))
+    }
 }
 
 impl Drop for AgentSocket {
@@ -111,14 +152,14 @@ impl EngineContainer {
         &self,
         asked: &HostConfig,
         socket: &AgentSocket,
-    ) -> Result<UnixStream> {
+    ) -> Result<(UnixStream, Lifeline)> {
         self.api.start_container(&self.id, None).await?;
         let granted = self.api.inspect_container(&self.id, None).await?.host_config;
         hardening::check_granted(asked, &granted.unwrap_or_default())?;
         tokio::select! {
             biased;
-            accepted = timeout(CONNECT_TIME, socket.listener.accept()) => {
-                Ok(accepted.context("its agent did not connect")??.0)
+            accepted = timeout(CONNECT_TIME, socket.accept()) => {
+                Ok(accepted.context("its agent did not connect")??)
             }
             () = self.stopped() => bail!("its agent died: {}", self.stderr().await),
         }

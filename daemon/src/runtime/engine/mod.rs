@@ -21,9 +21,12 @@ use futures_util::future::try_join_all;
 use tokio::time::timeout;
 
 pub use self::connection::{Connection, connect};
+pub(super) use self::container::{ensure_paused, find};
 use super::cgroup::{self, Cgroup, Controllers};
 use super::daemon_dir::DaemonDir;
-use super::{ContainerSpec, Launched, Runtime, apparmor, image, payload, sandbox_cgroups};
+use super::{
+    Address, ContainerSpec, Launched, Location, Runtime, apparmor, image, payload, sandbox_cgroups,
+};
 use crate::config::{Reuse, RuntimeChoice, Settings};
 use crate::platform::syscalls;
 
@@ -65,11 +68,12 @@ impl Engine {
         settings: &Settings,
         dir: Arc<DaemonDir>,
         is_optional: bool,
+        kept: &[Location],
     ) -> Result<Self, Failure> {
         let connection = connect(settings.runtime).await?;
         tracing::info!(address = connection.address, "found {}", connection.name());
         // A paused container cannot notice that its daemon has died.
-        sweep(&connection, &dir).await.map_err(Failure::unavailable)?;
+        sweep(&connection, &dir, kept).await.map_err(Failure::unavailable)?;
         let info = connection.info().await.map_err(Failure::unavailable)?;
         for name in settings.profiles.values().filter_map(|it| it.oci_runtime.as_deref()) {
             check_oci_runtime(&connection, &info, name)?;
@@ -167,15 +171,16 @@ async fn find_image(api: &Docker, named: Option<&str>) -> Result<ImageInspect, F
     })
 }
 
-async fn sweep(connection: &Connection, dir: &DaemonDir) -> Result<()> {
-    let ours = connection.containers(OWNER_LABEL, &dir.id).await?;
+async fn sweep(connection: &Connection, dir: &DaemonDir, kept: &[Location]) -> Result<()> {
+    let mut ours = connection.containers(OWNER_LABEL, &dir.id).await?;
+    ours.retain(|id| !kept.iter().any(|location| location.is_engines(id)));
     try_join_all(ours.iter().map(|id| container::remove(&connection.api, id))).await.map(drop)
 }
 
 /// Removes what an earlier daemon left in an engine, for a daemon that uses none.
-pub(super) async fn sweep_if_reachable(dir: &DaemonDir) {
+pub(super) async fn sweep_if_reachable(dir: &DaemonDir, kept: &[Location]) {
     if let Ok(connection) = connect(RuntimeChoice::Auto).await
-        && let Err(error) = sweep(&connection, dir).await
+        && let Err(error) = sweep(&connection, dir, kept).await
     {
         tracing::warn!("cannot remove an earlier daemon's containers: {error:#}");
     }
@@ -211,18 +216,26 @@ impl Runtime for Engine {
     }
 
     async fn launch(&self, spec: &ContainerSpec, memory_bytes: u64) -> Result<Launched, Failure> {
-        let (handle, link) = container::start(self, spec, memory_bytes).await?;
+        let (handle, (link, lifeline)) = container::start(self, spec, memory_bytes).await?;
         // gVisor's kernel hides the cgroup that holds it, so there the agent measures through /proc.
         let cgroup = (!self.uses_gvisor(spec)).then_some(Controllers::All);
         let setup = spec.setup(&self.dir, PYTHON, &self.path, cgroup);
         // An agent in a PID namespace that the daemon cannot see into has the id 0.
         let member =
             link.peer_cred().ok().and_then(|agent| agent.pid()).unwrap_or(0).cast_unsigned();
-        Ok(Launched { handle: Box::new(handle), link, setup, member })
+        let (host, id) = (self.connection.address.clone(), handle.id.clone());
+        let location = Location {
+            address: Address::Engine { host, id, is_gvisor: self.uses_gvisor(spec) },
+            member,
+            sandbox_cgroups: None,
+            run_id: self.dir.run_id.clone(),
+        };
+        Ok(Launched { handle: Box::new(handle), link, lifeline, setup, location })
     }
 
-    async fn sweep(&self) -> Result<()> {
-        cgroup::sweep(&self.dir).await?;
-        sweep(&self.connection, &self.dir).await
+    async fn sweep(&self, kept: &[Location]) -> Result<()> {
+        cgroup::sweep(&self.dir, &Location::cgroups(kept)).await?;
+        sweep(&self.connection, &self.dir, kept).await?;
+        Ok(self.dir.sweep_earlier_runs(kept)?)
     }
 }

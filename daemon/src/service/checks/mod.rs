@@ -134,7 +134,15 @@ impl Imports {
         *self.0.lock() = other.copy().0.into_inner();
     }
 
-    fn remember(&self, imported: Vec<(String, String)>) {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
+    pub(super) fn known(&self) -> BTreeMap<String, String> {
+        self.0.lock().clone()
+    }
+
+    pub(super) fn remember(&self, imported: impl IntoIterator<Item = (String, String)>) {
         let mut known = self.0.lock();
         for (name, statement) in imported {
             let has_room = known.len() < MOST_IMPORTS || known.contains_key(&name);

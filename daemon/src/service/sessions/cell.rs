@@ -62,6 +62,10 @@ impl Service {
             let report =
                 Box::pin(self.run_cell(&in_use, &admitted, (cell, &tools), streams, record)).await;
             record.claim(in_use.sandbox.handle().incidents());
+            let is_usual = report.as_ref().is_ok_and(|it| it.state == State::Kept);
+            if !is_usual || session.state.lock().skipped_last_cell {
+                in_use.save();
+            }
             let mut report = report?;
             report.outcome.usage.queue = queue;
             report
@@ -84,6 +88,7 @@ impl Service {
         let _turn = turn.ok_or_else(cancelled)?;
         let in_use = self.wake(session, &mut streams).await?;
         if std::mem::take(&mut session.state.lock().skipped_last_cell) {
+            in_use.save();
             let unchanged = Report { state: State::RolledBack, ..Outcome::new(Status::Ok).into() };
             return Ok(conclude(session, unchanged));
         }
@@ -166,6 +171,9 @@ impl Service {
         };
         if let Some(rejection) = checked.rejection() {
             return Ok(Report { state: State::Kept, ..rejection.into() });
+        }
+        if !session.imports.is_empty() {
+            in_use.save();
         }
         if let Some((packages, rest)) = installs {
             let install = self.install(in_use, packages, None, &streams.events);

@@ -63,7 +63,10 @@ impl Service {
         let in_use = self.wake(session, &mut streams).await?;
         let mut command = checked_command(&in_use, command, record)?;
         command.install_when_followed &= magics::mentions_install(&command.text());
-        session.state.lock().installs_in_background |= command.install_when_followed;
+        if command.install_when_followed {
+            session.state.lock().installs_in_background = true;
+            in_use.save();
+        }
         let start = Work::new(WorkspaceOperation::Start { command, stdin }, QUICK);
         let started = self.complete(session, start, streams).await?.0.commands.pop();
         started.ok_or_else(|| Failure::internal("the agent named no command"))

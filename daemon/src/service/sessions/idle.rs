@@ -22,11 +22,14 @@ const LEAVING_TIME: Duration = Duration::from_secs(3);
 
 pub(super) async fn watch(session: Arc<Session>, sandbox: Arc<SessionSandbox>) {
     tokio::select! {
+        biased;
+        () = session.handed_over.cancelled() => return,
         () = session.ended() => {}
         () = session.tether.cancelled() => session.end(End::Untethered),
         () = sandbox.handle().died() => session.end(End::Failed("its container died".into())),
         () = idle(&session, &sandbox) => {}
     }
+    session.remove_record();
     session.interrupt();
     sandbox.permit.lock().take();
     sandbox.released.cancel();
@@ -35,7 +38,7 @@ pub(super) async fn watch(session: Arc<Session>, sandbox: Arc<SessionSandbox>) {
     note_totals(&session);
 }
 
-fn note_totals(session: &Session) {
+pub(super) fn note_totals(session: &Session) {
     let Some(id) = &session.id else { return };
     let (info, state) = (session.info(), session.state.lock());
     let fields = json!({
@@ -86,6 +89,7 @@ async fn idle(session: &Session, sandbox: &SessionSandbox) {
         }
         let should_be_paused = is_paused || is_due;
         if should_be_paused && !is_paused {
+            session.save(sandbox);
             session.state.lock().info.is_paused = true;
             if let Err(failure) = sandbox.handle().set_paused(true).await {
                 return session.end(End::Failed(failure.message));

@@ -8,6 +8,7 @@ mod idle;
 mod installer;
 mod magics;
 mod registry;
+mod restart;
 mod session;
 mod snapshots;
 mod update;
@@ -22,6 +23,8 @@ use emberd_proto::link::JobLimits;
 use tokio::sync::mpsc;
 
 pub use self::registry::{Sessions, TetherGuard, check_id};
+pub(super) use self::restart::{Found, Store};
+pub use self::restart::{end_waiting_sessions, has_waiting_sessions};
 pub(super) use self::session::SessionUse;
 use self::session::{End, Session, SessionSandbox};
 pub use self::snapshots::Snapshots;
@@ -119,7 +122,13 @@ impl Service {
                 () = self.activity.evicted.cancelled() => Err(stopping()),
             }
         };
-        session.wake(acquire).await
+        let was_suspended = *session.is_suspended.borrow();
+        let in_use = session.wake(acquire).await?;
+        if was_suspended {
+            in_use.save();
+        }
+        self.begin_storing(session, &in_use.sandbox);
+        in_use.give_notice(events).map(|()| in_use)
     }
 
     async fn acquire(
@@ -127,7 +136,15 @@ impl Service {
         session: &Session,
         events: &mpsc::Sender<Event>,
     ) -> Result<SessionSandbox, Failure> {
-        let options = &session.options;
+        self.acquire_with(session, &session.options, events).await
+    }
+
+    async fn acquire_with(
+        &self,
+        session: &Session,
+        options: &SessionOptions,
+        events: &mpsc::Sender<Event>,
+    ) -> Result<SessionSandbox, Failure> {
         let profile = &self.session_profile(options.profile.as_deref(), events).await?;
         let pool = self.pools.get(profile, events).await?;
         let permit = match session.id {

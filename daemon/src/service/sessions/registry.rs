@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use emberd_proto::api::{Failure, FailureKind, SessionInfo, SessionOptions};
 use parking_lot::Mutex;
@@ -14,6 +15,8 @@ use crate::types::Owner;
 const MAX_ID: usize = 128;
 /// The least number of an owner's ended sessions that are remembered.
 const REMEMBERED: usize = 1000;
+/// How long after a restart a client has to resume its tether. It does so with its next call.
+const RESUME_TIME: Duration = Duration::from_hours(1);
 
 #[derive(Default)]
 pub struct Sessions(Mutex<BTreeMap<Owner, OwnerSessions>>);
@@ -25,6 +28,8 @@ struct OwnerSessions {
     /// The number of entries at which the old ones are next forgotten.
     tidy_at: usize,
     tethers: HashMap<u64, CancellationToken>,
+    /// For each tether of an earlier daemon that no client has resumed: what stops its timer.
+    unclaimed: HashMap<u64, DropGuard>,
 }
 
 struct Entry {
@@ -36,12 +41,17 @@ struct Entry {
 /// Sessions that are made with this end when it is dropped.
 pub struct TetherGuard {
     id: u64,
-    _guard: DropGuard,
+    guard: DropGuard,
 }
 
 impl TetherGuard {
     pub fn id(&self) -> u64 {
         self.id
+    }
+
+    /// Lets go of the tether without ending its sessions.
+    pub fn disarm(self) {
+        self.guard.disarm();
     }
 }
 
@@ -131,10 +141,34 @@ impl Sessions {
             owned.tethers.retain(|_, token| !token.is_cancelled());
             owned.tethers.insert(id, token.clone());
         });
-        TetherGuard { id, _guard: token.drop_guard() }
+        TetherGuard { id, guard: token.drop_guard() }
     }
 
-    fn all(&self) -> Vec<Arc<Session>> {
+    /// Gives a tether of an earlier daemon a new holder.
+    pub fn resume_tether(&self, owner: &Owner, id: u64) -> Result<TetherGuard, Failure> {
+        let token = self.with(owner, |owned| {
+            owned.unclaimed.remove(&id)?;
+            owned.tethers.get(&id).filter(|token| !token.is_cancelled()).cloned()
+        });
+        let unknown = || Failure::new(FailureKind::NotFound, "no session waits for this tether");
+        Ok(TetherGuard { id, guard: token.ok_or_else(unknown)?.drop_guard() })
+    }
+
+    /// Registers a session of an earlier daemon, whatever the limits now are.
+    pub(super) fn adopt(&self, owner: Owner, id: String, options: SessionOptions) -> Arc<Session> {
+        self.with(&owner.clone(), |owned| {
+            let tether = options.tether.map(|id| owned.unclaimed_tether(id)).unwrap_or_default();
+            let session = Session::new(Some(id.clone()), owner, options, tether);
+            let entry = Entry { session: session.clone(), is_end_reported: false };
+            // The daemon may have died between giving a name again and removing the old record.
+            if let Some(old) = owned.entries.insert(id, entry) {
+                old.session.end(End::Removed);
+            }
+            session
+        })
+    }
+
+    pub(super) fn all(&self) -> Vec<Arc<Session>> {
         let owners = self.0.lock();
         owners
             .values()
@@ -165,6 +199,19 @@ impl Sessions {
 }
 
 impl OwnerSessions {
+    fn unclaimed_tether(&mut self, id: u64) -> CancellationToken {
+        let tether = self.tethers.entry(id).or_default().clone();
+        self.unclaimed.entry(id).or_insert_with(|| {
+            let (tether, claimed) = (tether.clone(), CancellationToken::new());
+            tokio::spawn(claimed.clone().run_until_cancelled_owned(async move {
+                tokio::time::sleep(RESUME_TIME).await;
+                tether.cancel();
+            }));
+            claimed.drop_guard()
+        });
+        tether
+    }
+
     fn find(&mut self, id: &str) -> Result<Arc<Session>, Failure> {
         check_id(id)?;
         let unknown = || Failure::new(FailureKind::NotFound, format!("there is no session {id:?}"));

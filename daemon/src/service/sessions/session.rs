@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::idle;
+use super::restart::{Notice, Storage};
 use crate::config::Profile;
 use crate::sandbox::{Sandbox, Taint, cancelled};
 use crate::scheduler::{ContainerId, Lease, QuotaPermit};
@@ -35,6 +36,10 @@ pub(in crate::service) struct Session {
     pub(super) imports: Imports,
     /// Follows `state.info.is_suspended`, for requests to wait on.
     pub(super) is_suspended: watch::Sender<bool>,
+    /// Locked before `state`.
+    pub(super) storage: Mutex<Storage>,
+    /// Cancelled once it is the next daemon's.
+    pub(super) handed_over: CancellationToken,
     end: watch::Sender<Option<End>>,
 }
 
@@ -66,6 +71,10 @@ pub(super) struct SessionState {
     pub(super) skipped_last_cell: bool,
     /// Whether a background command has been started that may install packages.
     pub(super) installs_in_background: bool,
+    pub(super) notice: Option<Notice>,
+    pub(super) is_restoring: bool,
+    /// Those of `execution_count` that ran in the session that it was forked from.
+    pub(super) inherited_cells: u64,
 }
 
 #[derive(Debug, Clone)]
@@ -140,6 +149,9 @@ impl Session {
             running: None,
             skipped_last_cell: false,
             installs_in_background: false,
+            notice: None,
+            is_restoring: false,
+            inherited_cells: 0,
         };
         Arc::new(Self {
             id,
@@ -153,6 +165,8 @@ impl Session {
             woken: Notify::new(),
             imports: Imports::default(),
             is_suspended: watch::Sender::new(false),
+            storage: Storage::Pending(None).into(),
+            handed_over: CancellationToken::new(),
             end: watch::Sender::new(None),
         })
     }

@@ -52,6 +52,9 @@ impl Session {
         let is_to_freeze = update.suspended == Some(true);
         self.apply(update)?;
         self.woken.notify_one();
+        if let Some(sandbox) = self.stored_sandbox().await {
+            self.save(&sandbox);
+        }
         loop {
             // Nothing is being frozen or thawed while this is held.
             let slot = self.slot.lock().await;

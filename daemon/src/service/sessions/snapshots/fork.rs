@@ -64,7 +64,7 @@ impl Service {
             branches.prefer(source.sandbox.lease.container());
             let in_use = &self.wake(only, &mut streams).await?;
             let image = self.copy(&source, Target { in_use, reseeds }, &streams.cancel).await?;
-            only.state.lock().info.execution_count = image.execution_count;
+            in_use.inherit_cells(image.execution_count);
             return Ok(());
         }
         let image = self.save(&source, &streams.cancel).await?;
@@ -114,7 +114,7 @@ impl Service {
             let _turn = session.turn.lock().await;
             let in_use = self.wake(&session, &mut streams).await?;
             self.load(image, Target { in_use: &in_use, reseeds }, cancel).await?;
-            session.state.lock().info.execution_count = image.execution_count;
+            in_use.inherit_cells(image.execution_count);
             Ok(in_use)
         };
         let mut loads = stream::iter(branches.0.clone()).map(load).buffer_unordered(AT_ONCE);

@@ -92,7 +92,10 @@ impl Service {
             let _installing = in_use.sandbox.installing.lock().await;
             self.load(image, Target { in_use: &in_use, reseeds: false }, &cancel).await
         };
-        restore.await.map(|()| Done {}).map_err(|failure| match session.ending() {
+        in_use.set_restoring(true);
+        let restored = restore.await;
+        in_use.set_restoring(false);
+        restored.map(|()| Done {}).map_err(|failure| match session.ending() {
             Some(_) => session.ended_failure(),
             None => failure.with_hint(
                 "the session has lost its variables, and may lack files; its snapshots are unchanged",
