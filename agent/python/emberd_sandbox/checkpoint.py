@@ -30,6 +30,8 @@ DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 # As of the last full look: descriptors, threads and whether there are children; and the verdict.
 _counts = (5, 1, False)
 _obstacle = b""
+# The process ids that this memory has had, in any sandbox.
+earlier_ids: set[int] = set()
 
 
 class Unfaithful(Exception):
@@ -130,6 +132,7 @@ def take(control: Control, ours: Collection[int]) -> None:
 
 def _copy(control: Control, ours: Collection[int], semaphores: list[int]) -> bool:
     """Returns false in the original, and true in a copy that has been woken."""
+    earlier_ids.add(posix.getpid())
     go_between = native.fork_quietly()
     if go_between:
         reap_quietly(go_between)

@@ -8,7 +8,7 @@ import posix
 from stat import S_ISDIR, S_ISREG
 
 from . import checkpoint, native
-from .messages import TOOLS
+from .messages import ATTACHED
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class Table:
     ) -> None:
         """`outputs` are the inodes of the sandbox's stdout and stderr."""
         numbers = sorted(checkpoint.open_descriptors().difference(ours))
-        self._first_unused = max([*numbers, TOOLS]) + 1
+        self._first_unused = max([*numbers, ATTACHED]) + 1
         self._loop: list[_Descriptor] = []
         # Each list is of the descriptors of one thing.
         self._files: list[list[_Descriptor]] = []

@@ -14,8 +14,8 @@ __builtins__ = vars(builtins).copy()  # type: ignore[assignment]
 
 # High enough that the user's first file is descriptor 3, as in any other program.
 CONTROL = 200
-# Open only during a request that has tools.
-TOOLS = 201
+# Where a socket that comes with an order goes, unless the user has a file there.
+ATTACHED = 201
 # A socket takes this much in one piece or not at all.
 _ALWAYS_WHOLE = 2048
 _Socket = _socket.socket
@@ -60,7 +60,7 @@ class Control:
         self._fstat, self._getpid = os.fstat, os.getpid
         self._identity = self._identify()
         self._sending = _thread.RLock()
-        self.has_tools = False
+        self.attached: int | None = None
 
     def _identify(self) -> tuple[int, int, int] | None:
         try:
@@ -103,12 +103,24 @@ class Control:
         stdin = None
         for descriptor in memoryview(rights[0][2]).cast("i") if rights else ():
             if S_ISSOCK(self._fstat(descriptor).st_mode):
-                self.has_tools = True
-                if os.dup2(descriptor, TOOLS) != descriptor:
-                    os.close(descriptor)
+                self.attached = self._move_aside(descriptor)
             else:
                 stdin = descriptor
         return start, stdin
+
+    def _move_aside(self, descriptor: int) -> int:
+        try:
+            self._fstat(ATTACHED)
+        except OSError:
+            os.dup2(descriptor, ATTACHED)
+            os.close(descriptor)
+            return ATTACHED
+        return descriptor
+
+    def take_attached(self) -> int | None:
+        """The last order's socket, which the caller has to close."""
+        attached, self.attached = self.attached, None
+        return attached
 
     def _receive_rest(self, start: bytes) -> list[bytes]:
         message = bytearray(start)

@@ -121,6 +121,8 @@ class Notebook:
         while True:
             if order[0] == b"complete":
                 self._control.send(b"completions", self._complete(order[1].decode()))
+            elif order[0] == b"check":
+                snapshot.check(self._control)
             elif order[0] == b"save":
                 if snapshot.save(self._control, order, self._loop_sockets()):
                     checkpoint.take(self._control, self._descriptors())
@@ -160,11 +162,11 @@ class Notebook:
             stdio.read_bytes(stdin)
         self._cwd = cwd
         earlier = _set_variables(unpack_env(env)) if env else None
-        has_tools, self._control.has_tools = self._control.has_tools, False
-        if has_tools:
-            lazy.load("tools").begin(self._namespace)
+        tools = self._control.take_attached()
+        if tools is not None:
+            lazy.load("tools").begin(tools, self._namespace)
         answer = self._answer(source.decode())
-        if has_tools:
+        if tools is not None:
             lazy.load("tools").end()
         if stdin:
             stdio.read_bytes(b"")

@@ -19,18 +19,24 @@ def reseed() -> None:
     if "numpy.random" in loaded:
         # `seed` would do, but it takes a hundred pages to turn its argument into an array.
         loaded["numpy.random"].set_state(("MT19937", memoryview(os.urandom(2496)).cast("I"), 624))
-    if "tempfile" in loaded:
-        loaded["tempfile"]._name_sequence = None
-    if "_ssl" in loaded:
-        loaded["_ssl"].RAND_add(os.urandom(48), 48)
+    renew_secrets()
     if "multiprocessing.process" in loaded:
         loaded["multiprocessing.process"].current_process().authkey = os.urandom(32)
     if "sympy.core.random" in loaded:
         loaded["sympy.core.random"].seed()
 
 
+def renew_secrets() -> None:
+    """Those that no two processes may share, whatever the user has asked for."""
+    loaded: dict[str, Any] = sys.modules
+    if "tempfile" in loaded:
+        loaded["tempfile"]._name_sequence = None
+    if "_ssl" in loaded:
+        loaded["_ssl"].RAND_add(os.urandom(48), 48)
+
+
 def reseed_copy() -> None:
-    """For a fork of a session. It has a new process id, which the other libraries above notice."""
+    """For a fork of a session."""
     for name in ("random", "numpy.random", "sympy.core.random"):
         # The name may be that of a module of the user's.
         getattr(sys.modules.get(name), "seed", int)()

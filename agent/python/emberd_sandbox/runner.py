@@ -11,7 +11,7 @@ import time
 from . import ending, figures, lazy, native, snapshot, stdio, warmup
 from .confine import WORKDIR
 from .interpreter import Interpreter
-from .messages import CONTROL, TOOLS, Control, decode, encode, unpack_env, unpack_strings
+from .messages import ATTACHED, CONTROL, Control, decode, encode, unpack_env, unpack_strings
 from .notebook import Notebook
 from .packages import ENVIRONMENT
 
@@ -93,7 +93,7 @@ def resume(interpreter: Interpreter) -> Launch:
     figures.install()
     _put_script_on_path(interpreter)
     control = Control()
-    control.has_tools = os.path.exists(f"/proc/self/fd/{TOOLS}")
+    control.attached = ATTACHED if os.path.exists(f"/proc/self/fd/{ATTACHED}") else None
     if sys.argv[1] == "session":
         _make_main(_USUAL_NAME)
         with open(int(sys.argv[2]), "rb") as cell:
@@ -124,8 +124,8 @@ def _launch(interpreter: Interpreter, control: Control, code: bytes, argv: list[
     if sys.version_info >= (3, 10):
         sys.orig_argv[1:] = argv
     figures.begin(control)
-    if control.has_tools:
-        lazy.load("tools").begin(vars(sys.modules["__main__"]))
+    if control.attached is not None:
+        lazy.load("tools").begin(control.attached, vars(sys.modules["__main__"]))
     finish = ending.Ending(interpreter, control).finish
     is_plain_text = _is_plain_text(code)
     try:

@@ -13,7 +13,7 @@ import posix
 
 from . import checkpoint, descriptors, lazy, native, randomness
 from .descriptors import Refusal
-from .messages import CONTROL, TOOLS, Control, decode, encode, text
+from .messages import ATTACHED, CONTROL, Control, decode, encode, text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 # A cell may replace built-in functions. This module goes on seeing the real ones.
 __builtins__ = vars(builtins).copy()  # type: ignore[assignment]
 
-# The image's socket comes with the order, and so where a cell's socket for tools would.
-_IMAGE = TOOLS
 # What a loader tells the interpreter that it becomes.
 _LOADED, _RESEED, _CHECKPOINT = 1, 2, 4
 # Shared memory has to be read whole, which makes the kernel allocate all of it.
@@ -34,14 +32,21 @@ _OBSTACLES = {
     b"children": "a child process is running",
 }
 
-# The process ids that this memory has had, in any sandbox.
-_earlier_ids: set[int] = set()
+
+def check(control: Control) -> None:
+    """Tells the agent whether anything of the interpreter's could be changing its files."""
+    posix.close(control.take_attached() or ATTACHED)
+    try:
+        checkpoint.check_alone()
+    except Exception as error:
+        control.send(b"saved", _explain(error))
+    else:
+        control.send(b"saved", b"")
 
 
 def save(control: Control, order: list[bytes], loop_sockets: Collection[int]) -> bool:
     """Answers the agent. Each copy that is loaded returns from here too, and says whether it is to
     keep checkpoints."""
-    control.has_tools = False
     # None of the user's handlers or finalisers may run in the middle of this.
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
     was_collecting = gc.isenabled()
@@ -60,7 +65,7 @@ def load(order: list[bytes]) -> NoReturn:
     _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
     try:
         options = _LOADED | _RESEED * bool(reseeds) | _CHECKPOINT * bool(wants_copy)
-        native.run_snapshot_program(options, _IMAGE, CONTROL, int(seed))
+        native.run_snapshot_program(options, ATTACHED, CONTROL, int(seed))
     except BaseException as error:
         _give_up(CONTROL, error)
     raise AssertionError
@@ -68,7 +73,8 @@ def load(order: list[bytes]) -> NoReturn:
 
 def _fork_a_saver(control: Control, order: list[bytes], loop_sockets: Collection[int]) -> int:
     """Returns 0 in the original."""
-    opened = [_IMAGE]
+    image = control.take_attached() or ATTACHED
+    opened = [image]
     try:
         _check_what_a_fork_would_lose()
         reader, writer = posix.pipe()
@@ -81,8 +87,8 @@ def _fork_a_saver(control: Control, order: list[bytes], loop_sockets: Collection
         return 0
     if not saver:
         posix.close(reader)
-        return _save_and_resume(control, order, loop_sockets, writer)
-    posix.close(_IMAGE)
+        return _save_and_resume(control, order, loop_sockets, image, writer)
+    posix.close(image)
     posix.close(writer)
     verdict = decode(posix.read(reader, 4096))
     posix.close(reader)
@@ -92,7 +98,7 @@ def _fork_a_saver(control: Control, order: list[bytes], loop_sockets: Collection
 
 
 def _save_and_resume(
-    control: Control, order: list[bytes], loop_sockets: Collection[int], report: int
+    control: Control, order: list[bytes], loop_sockets: Collection[int], image: int, report: int
 ) -> int:
     """Never returns in the saver, and returns the loader's options in each copy."""
     try:
@@ -101,16 +107,18 @@ def _save_and_resume(
             lazy.loaded("pools").forget_helpers()
         _, seed, *outputs = order
         folder = _working_directory()
-        opened = descriptors.Table({CONTROL, _IMAGE, report}, loop_sockets, outputs)
-        _earlier_ids.update((posix.getppid(), posix.getpid()))
-        options = native.run_snapshot_program(0, _IMAGE, report, int(seed))
+        opened = descriptors.Table({CONTROL, image, report}, loop_sockets, outputs)
+        checkpoint.earlier_ids.update((posix.getppid(), posix.getpid()))
+        options = native.run_snapshot_program(0, image, report, int(seed))
     except BaseException as error:
         _give_up(report, error)
     try:
-        posix.close(_IMAGE)
+        # The loader's, which was a new runner.
+        posix.close(ATTACHED)
         opened.reopen()
         posix.chdir(folder)
         _become_a_new_process()
+        randomness.renew_secrets()
         if options & _RESEED:
             randomness.reseed_copy()
         control.take_over()
@@ -192,7 +200,7 @@ def _become_a_new_process() -> None:
     """
     while True:
         upcoming = posix.getpid() + 1
-        while upcoming in _earlier_ids:
+        while upcoming in checkpoint.earlier_ids:
             upcoming += 1
             try:
                 # It fails, but takes an id at a fraction of a fork's cost.
@@ -201,7 +209,7 @@ def _become_a_new_process() -> None:
                 continue
         if native.fork_quietly():
             posix._exit(0)
-        if posix.getpid() not in _earlier_ids:
+        if posix.getpid() not in checkpoint.earlier_ids:
             # A runner leads its group.
             posix.setsid()
             return

@@ -7,8 +7,6 @@ import _thread
 import os
 import sys
 
-from .messages import TOOLS
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -41,10 +39,10 @@ class ToolError(Exception):
 class _Channel:
     """One request's way to the host. Whichever thread is waiting reads the answers of all."""
 
-    def __init__(self) -> None:
-        self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, TOOLS)
+    def __init__(self, descriptor: int) -> None:
+        self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, descriptor)
         self._socket.setblocking(True)
-        os.set_inheritable(TOOLS, False)
+        os.set_inheritable(descriptor, False)
         self._pid = os.getpid()
         self._unread = bytearray()
         self._sending = threading.Lock()
@@ -138,10 +136,10 @@ _encoder = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=_pla
 _channel: _Channel | None = None
 
 
-def begin(namespace: dict[str, Any]) -> None:
+def begin(socket: int, namespace: dict[str, Any]) -> None:
     """Defines the request's tools in `namespace`."""
     global _channel
-    _channel = _Channel()
+    _channel = _Channel(socket)
     namespace.setdefault("ToolError", ToolError)
     for name, signature, doc in _channel.read_line():
         namespace[name] = _define(name, signature, doc)

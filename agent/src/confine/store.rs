@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result, ensure};
 use emberd_proto::link::paths;
-use rustix::fs::{CWD, stat};
+use rustix::fs::{CWD, fstat, stat};
 use rustix::mount::{self, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 
 use super::mounts;
@@ -40,6 +40,9 @@ impl Store {
         // would then detach every mount that is stacked on it.
         if stat(paths::ENVIRONMENT)?.st_ino != self.base {
             mount::unmount(paths::ENVIRONMENT, UnmountFlags::DETACH)?;
+        }
+        if fstat(&tree)?.st_ino == self.base {
+            return Ok(());
         }
         let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
         mount::move_mount(tree, "", CWD, paths::ENVIRONMENT, flags)

@@ -32,6 +32,14 @@ use crate::confine::python_messages::{Control, number, text};
 const ANSWER_TIME: Duration = Duration::from_secs(20);
 const MAX_REASON: usize = 1000;
 
+pub(crate) async fn check(sandbox: &Sandbox) -> Result<()> {
+    let mut runner = sandbox.runner.lock().await;
+    if begin_save(sandbox, &mut runner, ("check", 0)).await?.is_some() {
+        end_save(sandbox, &mut runner).await?;
+    }
+    Ok(())
+}
+
 /// Says `Attached` and then serves the image, unless the session has no variables.
 pub(crate) async fn save(
     sandbox: &Sandbox,
@@ -40,7 +48,9 @@ pub(crate) async fn save(
     (replies, input): (&Replies, Input),
 ) -> Result<()> {
     let mut runner = sandbox.runner.lock().await;
-    let Some(image) = begin_save(sandbox, &mut runner, seed).await? else { return Ok(()) };
+    let Some(image) = begin_save(sandbox, &mut runner, ("save", seed)).await? else {
+        return Ok(());
+    };
     let flow = async {
         if replies.send(FromAgent::Event(Event::Attached)).await.is_ok() {
             tunnel(image, replies, input).await;
@@ -76,7 +86,9 @@ pub(crate) async fn copy(
     replies: &Replies,
 ) -> Result<()> {
     let (mut saver, mut loader) = (from.runner.lock().await, to.runner.lock().await);
-    let Some(mut source) = begin_save(from, &mut saver, loading.seed).await? else { return Ok(()) };
+    let Some(mut source) = begin_save(from, &mut saver, ("save", loading.seed)).await? else {
+        return Ok(());
+    };
     let flow = async {
         let mut sink = begin_load(factory, to, &mut loader, loading, memory_bytes).await?;
         let flow = async move {
@@ -115,7 +127,7 @@ pub(crate) async fn kill_everything(sandbox: &Sandbox) -> Result<()> {
 async fn begin_save(
     sandbox: &Sandbox,
     runner: &mut Runner,
-    seed: u64,
+    (verb, seed): (&str, u64),
 ) -> Result<Option<UnixStream>, Failure> {
     if runner.is_lost || runner.stdin.is_some() {
         return Ok(None);
@@ -126,7 +138,7 @@ async fn begin_save(
         let inode = |pipe: BorrowedFd| rustix::fs::fstat(pipe).map(|it| it.st_ino.to_string());
         let (stdout, stderr) = (inode(runner.stdout.as_fd())?, inode(runner.stderr.as_fd())?);
         runner.owes_answer = true;
-        order(&mut runner.control, &["save", &seed.to_string(), &stdout, &stderr]).await
+        order(&mut runner.control, &[verb, &seed.to_string(), &stdout, &stderr]).await
     };
     begin.await.map(Some).map_err(|why| refusal(&why))
 }

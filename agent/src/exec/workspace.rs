@@ -109,6 +109,7 @@ pub(crate) async fn perform(
                 () = replies.closed() => {}
             }
         }
+        WorkspaceOperation::CheckInterpreter => interpreter_image::check(&sandbox).await?,
         WorkspaceOperation::SaveInterpreter { seed } => {
             interpreter_image::save(&sandbox, seed, memory_bytes, (replies, input)).await?;
         }

@@ -159,3 +159,13 @@ again.acquire(), named.get_value()";
     let running = branch.start("print(); __import__('time').sleep(60)").once_it_prints();
     assert_eq!(running.cancel().state, State::Kept);
 }
+
+#[test]
+fn no_file_of_the_users_makes_way_for_a_descriptor_of_emberds() {
+    let parent = rig!(EmbeddedRecycle).shared().session("default");
+    parent.eval("files = [open(f'/tmp/{n}', 'w+') for n in range(250)]");
+    let [branch] = fork(&parent);
+    let look = "for file in files: file.write(file.name); file.flush()
+sum(open(file.name).read() == file.name for file in files)";
+    assert_eq!([branch.eval(look), parent.eval(look)], ["250"; 2]);
+}

@@ -27,6 +27,7 @@ pub(super) struct Blob {
     /// Absent while it is empty.
     file: Option<File>,
     size: u64,
+    most: u64,
     /// One for each mebibyte.
     permits: Vec<FairPermit>,
 }
@@ -37,8 +38,15 @@ impl Space {
         Arc::new(Self { folder, bytes, mebibytes })
     }
 
-    pub(super) fn new_blob(self: &Arc<Self>, owner: &Owner) -> Blob {
-        Blob { space: self.clone(), owner: owner.clone(), file: None, size: 0, permits: Vec::new() }
+    pub(super) fn new_blob(self: &Arc<Self>, owner: &Owner, most: u64) -> Blob {
+        Blob {
+            space: self.clone(),
+            owner: owner.clone(),
+            file: None,
+            size: 0,
+            most,
+            permits: Vec::new(),
+        }
     }
 
     fn full(&self) -> Failure {
@@ -57,6 +65,13 @@ impl Blob {
 
     pub(super) fn append(&mut self, bytes: &[u8]) -> Result<(), Failure> {
         let (space, end) = (&self.space, self.size + bytes.len() as u64);
+        if end > self.most {
+            let message = format!(
+                "the copy is over {}, which is more than the session may hold",
+                Size(self.most)
+            );
+            return Err(Failure::new(FailureKind::TooLarge, message));
+        }
         while (self.permits.len() as u64) < end.div_ceil(MIB) {
             let permit = space.mebibytes.try_take(&self.owner, 1);
             self.permits.push(permit.ok_or_else(|| space.full())?);
@@ -75,5 +90,18 @@ impl Blob {
 
     pub(super) fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         self.file.as_ref().ok_or(io::ErrorKind::UnexpectedEof)?.read_exact_at(buffer, offset)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_blob_stops_at_its_own_limit_though_there_is_space() {
+        let space = Space::new(std::env::temp_dir(), 64 * MIB);
+        let mut blob = space.new_blob(&Owner("a".into()), 10);
+        blob.append(&[0; 10]).unwrap();
+        assert_eq!(blob.append(&[0]).unwrap_err().kind, FailureKind::TooLarge);
     }
 }

@@ -52,12 +52,12 @@ impl Service {
         let reseeds = !fork.keep_random_state;
         if let Some(name) = &fork.snapshot {
             let snapshot = self.find_snapshot(caller, &fork.id, name)?;
-            caller.charge(Lane::Interactive).await?;
+            charge(caller, fork).await?;
             self.register(caller, fork, (&snapshot.session, &snapshot.image.profile), branches)?;
             return self.load_each(&snapshot.image, branches, reseeds, &mut streams).await;
         }
         let parent = self.sessions.find(caller.owner(), &fork.id)?;
-        caller.charge(Lane::Interactive).await?;
+        charge(caller, fork).await?;
         let (turn, source) = self.take_turn(&parent, &mut streams).await?;
         self.register(caller, fork, (&parent, &source.sandbox.profile.name), branches)?;
         if let [only] = &branches.0[..] {
@@ -132,6 +132,14 @@ impl Service {
         }
         first_failure.map_or(Ok(()), Err)
     }
+}
+
+/// Each new session counts toward the key's rate.
+async fn charge(caller: &Caller, fork: &Fork) -> Result<(), Failure> {
+    for _ in 0..fork.count.unwrap_or(1) {
+        caller.charge(Lane::Interactive).await?;
+    }
+    Ok(())
 }
 
 impl Branches {

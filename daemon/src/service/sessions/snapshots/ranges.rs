@@ -11,6 +11,8 @@ use tokio::sync::mpsc;
 use super::blob::Blob;
 
 const MAX_RANGES: usize = 1024;
+const PAGE: u64 = 4096;
+const TABLES: u64 = 4;
 
 /// A request for all of an image, and then the last one.
 pub(super) fn everything() -> Bytes {
@@ -24,29 +26,34 @@ pub(super) struct Requests {
     image: Range<u64>,
     /// A loader needs no byte twice.
     bytes_left: u64,
+    /// Nor more than a range for each page and table.
+    ranges_left: u64,
 }
 
 impl Requests {
     pub(super) fn new(image: Range<u64>) -> Self {
-        Self { unread: Vec::new(), bytes_left: image.end - image.start, image }
+        let bytes_left = image.end - image.start;
+        Self { unread: Vec::new(), bytes_left, ranges_left: bytes_left / PAGE + TABLES, image }
     }
 
     pub(super) fn push(&mut self, bytes: &[u8]) {
         self.unread.extend_from_slice(bytes);
     }
 
-    /// The blob's ranges for the next request, if that is whole. Fails for a malformed one.
+    /// The blob's ranges for the next request, if that is whole. Fails for a malformed one, and for
+    /// the empty one that is the last.
     pub(super) fn next(&mut self) -> io::Result<Option<Vec<Range<u64>>>> {
         let malformed = || io::Error::from(io::ErrorKind::InvalidData);
         let Some((count, rest)) = self.unread.as_chunks().0.split_first() else { return Ok(None) };
         let count = usize::try_from(u64::from_le_bytes(*count)).ok();
-        let count = count.filter(|&count| count <= MAX_RANGES).ok_or_else(malformed)?;
+        let count = count.filter(|count| (1..=MAX_RANGES).contains(count)).ok_or_else(malformed)?;
         let Some(pairs) = rest.as_chunks::<2>().0.get(..count) else { return Ok(None) };
         let mut ranges = Vec::with_capacity(count);
         for [offset, length] in pairs.iter().map(|pair| pair.map(u64::from_le_bytes)) {
             let start = self.image.start.saturating_add(offset).min(self.image.end);
             let end = start.saturating_add(length).min(self.image.end);
             self.bytes_left = self.bytes_left.checked_sub(end - start).ok_or_else(malformed)?;
+            self.ranges_left = self.ranges_left.checked_sub(1).ok_or_else(malformed)?;
             ranges.push(start..end);
         }
         self.unread.drain(..8 + 16 * count);
@@ -101,5 +108,7 @@ mod tests {
     fn a_loader_gets_no_more_than_the_image_holds() {
         assert!(ask(&[2, 0, 60, 0, 60]).next().is_err());
         assert!(ask(&[u64::MAX]).next().is_err());
+        assert!(ask(&[0]).next().is_err());
+        assert!(ask(&[5, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]).next().is_err());
     }
 }

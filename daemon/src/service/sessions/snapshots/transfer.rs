@@ -23,6 +23,8 @@ use crate::types::Streams;
 
 /// Chunks that may wait for a sandbox.
 const PENDING: usize = 4;
+/// Room in an image for its tables, and the names of its files.
+const IMAGE_OVERHEAD: u64 = 64 << 20;
 
 /// A session at one moment.
 pub(super) struct Image {
@@ -156,7 +158,9 @@ impl Service {
         cancel: &CancellationToken,
     ) -> Result<Image, Failure> {
         let (session, sandbox) = (source.session(), &source.sandbox);
-        let mut blob = self.snapshots.space.new_blob(&session.owner);
+        // Or a thread could finish a file between the two, and the copy would lack what it wrote.
+        self.order(source, WorkspaceOperation::CheckInterpreter, cancel).await?;
+        let mut blob = self.snapshots.space.new_blob(&session.owner, largest_image(source));
         let saved = self.record(source, on_scratch(FsAction::SaveScratch), None, &mut blob, cancel);
         saved.await.map_err(about_the_session)?;
         let (high, low) = uuid::Uuid::new_v4().as_u64_pair();
@@ -238,6 +242,12 @@ impl Service {
             Box::pin(self.work_in(in_use, Work::new(operation, time), streams)).await?;
         (report.outcome.status == Status::Ok).then_some(()).ok_or_else(cancelled)
     }
+}
+
+/// What a session can hold: its four scratch folders, its memory and its preloads.
+fn largest_image(SessionUse { sandbox, .. }: &SessionUse) -> u64 {
+    let limits = &sandbox.profile.limits;
+    4 * limits.disk_bytes + sandbox.memory_bytes + limits.memory_bytes + IMAGE_OVERHEAD
 }
 
 fn on_scratch(action: FsAction) -> WorkspaceOperation {
