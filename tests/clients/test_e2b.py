@@ -280,6 +280,36 @@ def test_listing_by_metadata_a_page_at_a_time():
         assert 0 <= now.mem_used < now.mem_total
 
 
+def test_a_snapshot_outlives_its_sandbox_and_is_a_template():
+    name = uuid.uuid4().hex
+    with Sandbox.create(metadata={"of": "parent"}) as parent:
+        parent.run_code("x = 1")
+        parent.files.write("kept.txt", "a")
+        snapshot = parent.create_snapshot(name=name)
+        unnamed = parent.create_snapshot()
+    assert (snapshot.names, unnamed.names) == ([name], [])
+    pages = Sandbox.list_snapshots(sandbox_id=parent.sandbox_id, limit=1)
+    assert [pages.next_items(), pages.next_items()] == [[unnamed], [snapshot]]
+    assert not pages.has_next
+    for template in snapshot.snapshot_id, name:
+        with Sandbox.create(template, metadata={"own": "yes"}) as copy:
+            assert copy.run_code("x += 1; x, open('/home/user/kept.txt').read()").text == "(2, 'a')"
+            assert copy.get_info().metadata == {"own": "yes"}
+    with pytest.raises(SandboxException, match="keeps its `envs`"):
+        Sandbox.create(name, envs={"A": "1"})
+    ids = [unnamed.snapshot_id, snapshot.snapshot_id, snapshot.snapshot_id]
+    assert [Sandbox.delete_snapshot(it) for it in ids] == [True, True, False]
+
+
+@pytest.mark.skipif(not hasattr(Sandbox, "fork"), reason="the older client has no forks")
+def test_forks_go_their_own_ways(sandbox):
+    sandbox.run_code("x = [0]")
+    for number, fork in enumerate(sandbox.fork(count=2, timeout=60), 1):
+        with fork:
+            assert fork.run_code(f"x.append({number}); x").text == f"[0, {number}]"
+    assert sandbox.run_code("x").text == "[0]"
+
+
 def test_what_emberd_cannot_give_is_refused_with_the_cause(shared):
     for attempt, cause in [
         (lambda: shared.commands.run("id", user="root"), "no root"),

@@ -37,8 +37,10 @@ records! {
         keep_random_state: bool,
         /// Those of each new session. It gets none of its parent's, which may hold that one's secrets.
         labels: Vec<(String, String)>,
-        /// In place of the one that the session was made with.
+        /// These are in place of what the session was made with.
         lifetime: Option<Duration>,
+        suspend_at_end: Option<bool>,
+        resume_on_use: Option<bool>,
     }
 
     record SnapshotInfo {

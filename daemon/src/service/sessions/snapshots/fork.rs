@@ -90,6 +90,8 @@ impl Service {
         options.idle_timeout = fork.idle_timeout.or(options.idle_timeout);
         options.lifetime = fork.lifetime.or(options.lifetime);
         options.labels.clone_from(&fork.labels);
+        options.suspend_at_end = fork.suspend_at_end.unwrap_or(options.suspend_at_end);
+        options.resume_on_use = fork.resume_on_use.unwrap_or(options.resume_on_use);
         let options = self.checked(caller, options)?;
         let replica = self.tool_calls.id_suffix.get().map_or("", String::as_str);
         for _ in 0..fork.count.unwrap_or(1) {

@@ -23,6 +23,8 @@ pub(super) const TIMES_OUT_WITH: &str = "e2b.times_out_with";
 /// The digest of the key that its creation had.
 pub(super) const IDEMPOTENCY_KEY: &str = "e2b.idempotency_key";
 
+/// In seconds.
+pub(super) const USUAL_TIMEOUT: u64 = 300;
 /// Clients choose their features by it.
 const ENVD_VERSION: &str = "0.6.4";
 

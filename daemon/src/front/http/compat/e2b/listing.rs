@@ -1,10 +1,13 @@
 //! A key's sandboxes, filtered and a page at a time.
 
+use std::time::SystemTime;
+
 use axum::http::{HeaderValue, Uri};
 use axum::response::Response;
 use emberd_proto::api::{Failure, ListSessions, SessionInfo};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::description::{METADATA, TEMPLATE, describe, state};
 use crate::front::http::compat::{label, query};
@@ -24,9 +27,14 @@ struct Filter {
     state: Option<String>,
     template: Option<String>,
     started_after: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Paging {
     order: Option<String>,
     limit: Option<usize>,
-    /// The [`position`] of the last page's last sandbox.
+    /// The [`position`] of the last page's last entry.
     next_token: Option<String>,
 }
 
@@ -49,29 +57,45 @@ pub(super) async fn list(requester: Requester, uri: Uri) -> Result<Response> {
 
     let mut sessions = requester.api.ask(ListSessions::default()).await?.sessions;
     sessions.retain(is_wanted);
-    sessions.sort_by_cached_key(position);
-    let is_ascending = filter.order.as_deref() == Some("asc");
-    if !is_ascending {
-        sessions.reverse();
-    }
-    if let Some(last) = filter.next_token {
-        sessions.retain(|it| if is_ascending { position(it) > last } else { position(it) < last });
-    }
-    let (page, rest) =
-        sessions.split_at(filter.limit.unwrap_or(MAX_PAGE).clamp(1, MAX_PAGE).min(sessions.len()));
-
     let settings = requester.service.settings();
-    let described: Vec<_> = page.iter().map(|session| describe(session, &settings)).collect();
-    let mut response = stream::json(requester.owner(), described).await?;
-    if let Some(last) = page.last().filter(|_| !rest.is_empty()) {
-        let token = HeaderValue::try_from(position(last)).map_err(Failure::internal)?;
-        response.headers_mut().insert("x-next-token", token);
-    }
-    Ok(response)
+    let position = |it: &SessionInfo| position(it.created_at, &it.id);
+    query::<Paging>(&uri)?
+        .answer(&requester, sessions, position, |it| describe(it, &settings))
+        .await
 }
 
-/// Sorts by age, and still does when the session has gone.
-fn position(session: &SessionInfo) -> String {
-    let since = session.created_at.duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
-    format!("{:020}-{}", since.as_nanos(), session.id)
+impl Paging {
+    /// The page of `all` that is asked for, and the token of the next.
+    pub(super) async fn answer<T>(
+        self,
+        requester: &Requester,
+        mut all: Vec<T>,
+        position: impl Fn(&T) -> String,
+        describe: impl Fn(&T) -> Value,
+    ) -> Result<Response> {
+        all.sort_by_cached_key(&position);
+        let is_ascending = self.order.as_deref() == Some("asc");
+        if !is_ascending {
+            all.reverse();
+        }
+        if let Some(last) = self.next_token {
+            all.retain(|it| if is_ascending { position(it) > last } else { position(it) < last });
+        }
+        let (page, rest) =
+            all.split_at(self.limit.unwrap_or(MAX_PAGE).clamp(1, MAX_PAGE).min(all.len()));
+        let token = page.last().filter(|_| !rest.is_empty()).map(position);
+        let described: Vec<_> = page.iter().map(describe).collect();
+        let mut response = stream::json(requester.owner(), described).await?;
+        if let Some(token) = token {
+            let token = HeaderValue::try_from(token).map_err(Failure::internal)?;
+            response.headers_mut().insert("x-next-token", token);
+        }
+        Ok(response)
+    }
+}
+
+/// Sorts by age, and still does when what it stands for has gone.
+pub(super) fn position(created_at: SystemTime, id: &str) -> String {
+    let since = created_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    format!("{:020}-{id}", since.as_nanos())
 }

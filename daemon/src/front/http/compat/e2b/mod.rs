@@ -1,8 +1,8 @@
 //! E2B's three APIs. A sandbox is a session, and what E2B keeps about it is in the session's labels.
 //!
-//! `sandboxes` and `listing` are its cloud's API, which takes the API key. The others are servers
-//! that E2B runs inside each sandbox, and take that sandbox's token: `process`, `filesystem`, `watch`
-//! and `files` are envd, and `interpreter` is the code interpreter.
+//! `sandboxes`, `snapshots` and `listing` are its cloud's API, which takes the API key. The others
+//! are servers that E2B runs inside each sandbox, and take that sandbox's token: `process`,
+//! `filesystem`, `watch` and `files` are envd, and `interpreter` is the code interpreter.
 
 mod access;
 mod connect;
@@ -14,6 +14,7 @@ mod interpreter;
 mod listing;
 mod process;
 mod sandboxes;
+mod snapshots;
 mod watch;
 
 use std::sync::Arc;
@@ -27,17 +28,19 @@ use crate::cluster::Node;
 use crate::front::http::authentication::require_caller;
 use crate::front::http::body::{self, Format};
 
+const NO_TEMPLATES: &str =
+    "emberd builds no templates: a template is a snapshot, or a profile in the daemon's settings";
 /// E2B's routes for what emberd does not have, with the cause.
 const UNSUPPORTED: [(&[&str], &str); 5] = [
     (
         &[
             "/templates",
-            "/templates/{*rest}",
+            "/templates/{id}/{*rest}",
             "/v2/templates",
             "/v2/templates/{*rest}",
             "/v3/templates",
         ],
-        "emberd builds no templates: a template is a profile in the daemon's settings",
+        NO_TEMPLATES,
     ),
     (
         &["/volumes", "/volumes/{*rest}"],
@@ -46,7 +49,7 @@ const UNSUPPORTED: [(&[&str], &str); 5] = [
     (&["/secrets", "/secrets/{*rest}"], "emberd keeps no secrets for E2B's clients"),
     (&["/sandboxes/{id}/network"], sandboxes::FIXED_NETWORK),
     (
-        &["/snapshots", "/sandboxes/{id}/{*rest}", "/v2/sandboxes/{id}/{*rest}"],
+        &["/sandboxes/{id}/{*rest}", "/v2/sandboxes/{id}/{*rest}"],
         "emberd does not have this part of E2B's API",
     ),
 ];
@@ -65,6 +68,13 @@ fn cloud(node: &Arc<Node>) -> Router<Arc<Node>> {
         .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
         .route("/sandboxes/{id}/pause", post(sandboxes::pause))
         .route("/sandboxes/{id}/metrics", get(sandboxes::metrics))
+        .route("/sandboxes/{id}/fork", post(snapshots::fork))
+        .route("/sandboxes/{id}/snapshots", post(snapshots::create))
+        .route("/snapshots", get(snapshots::list))
+        .route(
+            "/templates/{id}",
+            any(async || errors::unsupported(NO_TEMPLATES)).delete(snapshots::delete),
+        )
         .route_layer(from_fn_with_state(Format::Json, body::buffer));
     for (paths, why) in UNSUPPORTED {
         for path in paths {

@@ -17,9 +17,11 @@ use sha2::{Digest, Sha256};
 
 use super::access::session_id;
 use super::description::{
-    self, IDEMPOTENCY_KEY, METADATA, PAUSED_WITH, TEMPLATE, TIMES_OUT_WITH, with_token,
+    self, IDEMPOTENCY_KEY, METADATA, PAUSED_WITH, TEMPLATE, TIMES_OUT_WITH, USUAL_TIMEOUT,
+    with_token,
 };
 use super::errors::unsupported;
+use super::snapshots;
 use crate::front::http::body::JsonBody;
 use crate::front::http::compat::{cell, label, query};
 use crate::front::http::error::Result;
@@ -30,7 +32,6 @@ use crate::types::timestamp;
 pub(super) const FIXED_NETWORK: &str = "a sandbox's network is that of its profile in the daemon's settings, and no request can change it";
 /// The templates that clients ask for by themselves. They stand for the usual profile.
 const USUAL_TEMPLATES: [&str; 2] = ["base", "code-interpreter-v1"];
-const USUAL_TIMEOUT: u64 = 300;
 /// The most that a session may be idle. A paused sandbox is kept for so long.
 const RETENTION: Duration = Duration::from_hours(7 * 24);
 /// Between the two measurements that give the share of the processors.
@@ -91,8 +92,13 @@ pub(super) async fn create(
     JsonBody(new): JsonBody<NewSandbox>,
 ) -> Result<(StatusCode, Json<Value>)> {
     let is_profile = requester.service.settings().profiles.contains_key(&new.template);
-    let profile =
+    let mut profile =
         (is_profile || !USUAL_TEMPLATES.contains(&&*new.template)).then(|| new.template.clone());
+    let mut snapshot = None;
+    if !is_profile && profile.is_some() {
+        snapshot = snapshots::find(&requester, &new.template).await?;
+        profile = snapshot.as_ref().map(|it| it.profile.clone()).or(profile);
+    }
     new.check_support(&requester, profile.clone()).await?;
     let mut options = new.into_options(profile)?;
     let mut earlier = None;
@@ -104,9 +110,10 @@ pub(super) async fn create(
             sessions.into_iter().find(|it| it.labels.contains(&mark) && !it.idle_timeout.is_zero());
         options.labels.push(mark);
     }
-    let session = match earlier {
-        Some(session) => session,
-        None => requester.api.ask(CreateSession { id: None, options }).await?,
+    let session = match (earlier, snapshot) {
+        (Some(session), _) => session,
+        (None, Some(snapshot)) => snapshots::start(&requester, snapshot, options).await?,
+        (None, None) => requester.api.ask(CreateSession { id: None, options }).await?,
     };
     Ok((StatusCode::CREATED, Json(with_token(&session, &requester))))
 }
