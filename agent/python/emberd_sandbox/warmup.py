@@ -8,24 +8,43 @@ from __future__ import annotations
 
 import sys
 
+# A little of each common construct and built-in. It imports nothing that a script could notice.
 LANGUAGE = b"""
 import sys
-def describe(items, *, scale=2.5):
-    return {f"{key}!": [len(key) * scale, n + 1] for n, key in enumerate(sorted(items)) if key}
-class Row:
-    pass
-for word in "one two".split():
-    print(word, 3 + 4, describe([word]), str(Row)[:2], sum(map(int, "12")))
-assert sys.argv is not None
-print(len(sys.argv))
+class Account:
+    rate: float = 0.25
+    def __init__(self, owner: str, entries=None) -> None:
+        self.owner, self.entries = owner, entries or []
+    def report(self, *, width=8) -> dict:
+        'One line for each name.'
+        names = enumerate(self.owner.split())
+        return {f"{name:>{width}}": "%.1f" % (n * self.rate) for n, name in names}
+def walk(depth, seen=()):
+    while depth > 0 and not (depth % 7 == 3 or depth in seen):
+        yield depth ** 2 // 3, -depth / 4
+        depth -= 1
+tally = dict.fromkeys("abca", 1)
+for word, pair in zip("One two,three".lower().replace(",", " ").split(), walk(6)):
+    try:
+        tally[word[::-1]] = tally.get(word, 0) + int(str(pair[0])[0])
+    except (KeyError, ValueError) as error:
+        raise RuntimeError(word) from error
+    if word.startswith("t") and word.strip().isalpha():
+        continue
+    elif any(abs(it) < 1e-9 for it in pair):
+        break
+rows = sorted([(round(n ** 0.5, 2), key) for key, n in tally.items()], key=lambda row: -row[0])
+rows.append((len(sys.argv), ""))
+assert isinstance(rows, list) and rows != [] and {1, 2} <= set(range(4)), "never"
+print(", ".join(Account("a b").report()), max(rows), min(map(len, tally)), sum(tally.values()))
 """
 
 CELL = "pair = [n * 2.5 for n in (1, 2)], {'key': 'text'}\nlen(pair)"
 
 _FRAMES = """
-import pandas
-table = pandas.DataFrame({"count": [5, 8], "price": [0.5, 1.25]})
-print(table["price"].mean(), table.price.max(), (table["count"] * 2).sum())
+import io, pandas
+table = pandas.read_csv(io.StringIO("count,price\\n5,0.5\\n8,1.25\\n"))
+print(len(table[table["count"] > 6]), table["price"].mean())
 """
 
 _TABLES = """
