@@ -98,7 +98,8 @@ class Table:
     ) -> None:
         """`outputs` are the inodes of the sandbox's stdout and stderr."""
         numbers = sorted(checkpoint.open_descriptors().difference(ours))
-        self._first_unused = max([*numbers, ATTACHED]) + 1
+        # A new pipe may take the two numbers after the last.
+        self._first_unused = max([*numbers, ATTACHED]) + 3
         self._loop: list[_Descriptor] = []
         # Each list is of the descriptors of one thing.
         self._files: list[list[_Descriptor]] = []

@@ -252,8 +252,6 @@ pub enum WorkspaceOperation {
     /// Answered in [`Report::measurement`].
     Measure,
     Watch(WatchOperation),
-    /// Fails where a thread or a child of the interpreter's could be changing the files.
-    CheckInterpreter,
     /// Says `Attached`, unless the session has no variables. Its input is then a loader's requests,
     /// and its stdout their answers.
     SaveInterpreter {
@@ -268,6 +266,8 @@ pub enum WorkspaceOperation {
     },
     /// Ends the interpreter, and every command and other process.
     KillEverything,
+    /// Fails where a thread or a child of the interpreter's could be changing the files.
+    CheckInterpreter,
 }
 
 /// How an interpreter's image is to be loaded.
