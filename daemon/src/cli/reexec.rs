@@ -16,6 +16,8 @@ use crate::config::Secret;
 use crate::front::socket::SocketLock;
 
 const FLAG: &str = "--restarted";
+/// Not `EMBERD_API_KEY`, which no later settings could withdraw.
+const GENERATED_KEY: &str = "_EMBERD_GENERATED_KEY";
 
 /// What the next daemon gets from this one.
 pub(super) struct Successor {
@@ -24,26 +26,31 @@ pub(super) struct Successor {
     /// Those from systemd, under the numbers that they came with.
     sockets: Vec<OwnedFd>,
     /// Clients have the one that `--generate-key` made.
-    pub(super) generated_key: Option<Secret>,
+    generated_key: Option<Secret>,
 }
 
 impl Successor {
-    pub(super) fn new(sockets: Vec<OwnedFd>) -> Self {
+    pub(super) fn new(sockets: Vec<OwnedFd>, generated_key: Option<Secret>) -> Self {
         let running = env::current_exe().unwrap_or_default();
         // An upgrade may point the link that was named at another file.
         let named = env::args_os().next().and_then(|name| which::which(name).ok());
         let named = named.filter(|path| path.canonicalize().is_ok_and(|real| real == running));
-        Self { program: named.unwrap_or(running), sockets, generated_key: None }
+        Self { program: named.unwrap_or(running), sockets, generated_key }
     }
 
     pub(super) fn exec(self, lock: SocketLock) -> Result<Infallible> {
         self.sockets.iter().try_for_each(|socket| fcntl_setfd(socket, FdFlags::empty()))?;
         let mut command = Command::new(&self.program);
         command.args(env::args_os().skip(1).filter(|argument| argument != FLAG)).arg(FLAG);
-        command.envs(self.generated_key.iter().map(|key| ("EMBERD_API_KEY", key.expose())));
+        command.envs(self.generated_key.iter().map(|key| (GENERATED_KEY, key.expose())));
         let error = command.stdin(OwnedFd::from(lock)).exec();
         Err(error).with_context(|| format!("cannot restart as {}", self.program.display()))
     }
+}
+
+/// The key that [`Successor::exec`] has passed.
+pub(super) fn generated_key() -> Option<Secret> {
+    Secret::from_variable(GENERATED_KEY)
 }
 
 /// The lock that [`Successor::exec`] has passed.

@@ -48,15 +48,17 @@ pub(super) struct Args {
 
 pub(super) fn run(args: Args) -> Result<()> {
     crate::platform::check_has_daemon()?;
-    let fallback_key = args.generate_key.then(Secret::random);
+    let earlier_key = args.restarted.then(reexec::generated_key).flatten();
+    let fallback_key = args.generate_key.then(|| earlier_key.unwrap_or_else(Secret::random));
     let sources = Sources { fallback_key, ..args.files.into_sources() };
     if !args.auto_started {
         let mut activation = Activation::adopt()?;
         let lock = args.restarted.then(reexec::take_lock).transpose()?;
-        let mut successor = Successor::new(std::mem::take(&mut activation.inherited));
+        let sockets = std::mem::take(&mut activation.inherited);
+        let successor = Successor::new(sockets, sources.fallback_key.clone());
         let sources = Sources { serve: true, flags: activation.flags()?, ..sources };
         let loaded = config::load(&sources)?;
-        successor.generated_key = announce_generated_key(&sources, &loaded)?;
+        announce_generated_key(&sources, &loaded)?;
         return match daemon(&sources, &loaded, lock, activation, || {})? {
             Some(lock) => match successor.exec(lock)? {},
             None => Ok(()),
@@ -75,14 +77,13 @@ pub(super) fn run(args: Args) -> Result<()> {
     serve().map(drop).inspect_err(|error| tell(Err(report::to_failure(error))))
 }
 
-/// Prints the key of `--generate-key`, and returns it, if it is in use.
-fn announce_generated_key(sources: &Sources, loaded: &Loaded) -> Result<Option<Secret>> {
-    let key =
-        sources.fallback_key.clone().filter(|key| loaded.settings.api_key.as_ref() == Some(key));
-    if let Some(key) = &key {
+/// Prints the key of `--generate-key`, if it is in use.
+fn announce_generated_key(sources: &Sources, loaded: &Loaded) -> Result<()> {
+    let is_in_use = |key: &&Secret| loaded.settings.api_key.as_ref() == Some(*key);
+    if let Some(key) = sources.fallback_key.as_ref().filter(is_in_use) {
         stdio::print(format!("EMBERD_API_KEY={}\n", key.expose()))?;
     }
-    Ok(key)
+    Ok(())
 }
 
 /// `handed_lock` comes from the client that started this daemon, or from the daemon that this process

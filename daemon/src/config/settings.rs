@@ -220,6 +220,10 @@ impl Secret {
         Self(uuid::Uuid::new_v4().simple().to_string())
     }
 
+    pub fn from_variable(name: &str) -> Option<Self> {
+        std::env::var(name).ok().map(Self)
+    }
+
     pub fn expose(&self) -> &str {
         &self.0
     }

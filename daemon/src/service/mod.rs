@@ -67,8 +67,10 @@ impl Service {
     /// removes its other containers.
     pub async fn start(mut settings: Settings) -> Result<Arc<Self>, Failure> {
         let written = settings.profiles.clone();
+        // First, since any sandboxes of an earlier daemon are frozen once it is open.
+        let (store, mut found) = sessions::Store::open(&settings).await?;
         let granted = folders::vet(&mut settings, &[])?;
-        let (store, found) = sessions::Store::open(&settings).await?;
+        found.iter_mut().for_each(|session| session.keep_from(&granted));
         let kept: Vec<_> = found.iter().filter_map(sessions::Found::location).collect();
         let runtime = runtime::open(&settings, &kept).await?;
         spool::use_folder(settings.state_dir.clone());

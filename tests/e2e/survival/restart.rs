@@ -477,3 +477,52 @@ fn the_repl_goes_on_after_a_restart_and_its_session_still_ends_with_it() {
     assert!(repl.wait().unwrap().success());
     eventually("its session ends", || count() == 0);
 }
+
+#[test]
+fn a_session_that_could_swap_a_newly_granted_folder_is_not_thawed() {
+    let home = rig!(EmbeddedRecycle).home();
+    home.write("granted/inner/f", "");
+    let mut daemon = home.config("profiles.default.folders = ['granted:/data:rw']").serve();
+    let session = daemon.session("default");
+    let pid = interpreter(&session);
+    daemon.write("test.toml", "profiles.default.folders = ['granted/inner:/data']");
+    daemon.cli(["restart"]).ok();
+    let failure = session.try_run("1", None).unwrap_err();
+    assert!(failure.message.contains("lies in one which it could write"), "{failure}");
+    eventually("it has ended", || !host::is_alive(pid));
+    assert_stops_cleanly(&mut daemon);
+}
+
+#[test]
+fn a_session_leaves_a_profile_that_its_key_has_lost_and_its_first_cell_is_told() {
+    let settings = |profile: &str| {
+        format!(
+            "profiles.wide.timeout = 99\nkeys.red = {{ key = 'red', profiles = ['{profile}'] }}"
+        )
+    };
+    let daemon = rig!(EmbeddedRecycle).home().config(&settings("wide")).serve();
+    let http = || daemon.http().key("red").header("Accept: application/json");
+    let cell = |code| http().post("/api/v1/execute", &json!({"session_id": "s", "code": code}));
+    assert_eq!(cell("x = 1").json()["status"], "ok");
+    daemon.write("test.toml", settings("default"));
+    daemon.cli(["restart"]).ok();
+    let list = || http().get("/api/v1/sessions/s/files").status;
+    assert_eq!([list(), list(), cell("1").status], [409, 200, 409]);
+    assert_eq!(cell("'x' in dir()").json()["value"], "False");
+    assert_eq!(http().get("/api/v1/sessions/s").json()["profile"], "default");
+}
+
+#[test]
+fn a_generated_key_outlasts_a_restart_until_the_settings_have_one() {
+    let home = rig!(EmbeddedRecycle).home().config("");
+    let printed = home.write("printed", "");
+    let script = format!(r#"exec "$0" "$@" --generate-key > '{}'"#, printed.display());
+    let daemon = home.try_serve_under(&["sh", "-c", &script]).unwrap();
+    let line = fs::read_to_string(printed).unwrap();
+    let key = line.trim().strip_prefix("EMBERD_API_KEY=").unwrap();
+    for (settings, status) in [("", 200), ("keys.red.key = 'red'", 401)] {
+        daemon.write("test.toml", settings);
+        daemon.cli(["restart"]).ok();
+        assert_eq!(daemon.http().key(key).get("/api/v1/sessions").status, status);
+    }
+}

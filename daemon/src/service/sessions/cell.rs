@@ -55,7 +55,7 @@ impl Service {
             () = streams.cancel.cancelled() => None,
         };
         let report = if turn.is_some() {
-            let in_use = self.wake(&session, &mut streams).await?;
+            let in_use = self.wake_for(&session, &mut streams, true).await?;
             self.renew(caller)?;
             let queue = queued.elapsed();
             record.set_profile(&in_use.sandbox.profile.name);

@@ -112,6 +112,15 @@ impl Service {
         session: &Arc<Session>,
         streams: &mut Streams,
     ) -> Result<SessionUse, Failure> {
+        self.wake_for(session, streams, false).await
+    }
+
+    async fn wake_for(
+        &self,
+        session: &Arc<Session>,
+        streams: &mut Streams,
+        is_cell: bool,
+    ) -> Result<SessionUse, Failure> {
         let Streams { events, cancel, .. } = streams;
         let acquire = async {
             tokio::select! {
@@ -128,7 +137,7 @@ impl Service {
             in_use.save();
         }
         self.begin_storing(session, &in_use.sandbox);
-        in_use.give_notice(events).map(|()| in_use)
+        in_use.give_notice(events, is_cell).map(|()| in_use)
     }
 
     async fn acquire(
@@ -136,18 +145,21 @@ impl Service {
         session: &Session,
         events: &mpsc::Sender<Event>,
     ) -> Result<SessionSandbox, Failure> {
-        self.acquire_with(session, &session.options, events).await
+        self.acquire_with(session, &session.options, false, events).await
     }
 
+    /// One that `is_moving` after a restart has its place already.
     async fn acquire_with(
         &self,
         session: &Session,
         options: &SessionOptions,
+        is_moving: bool,
         events: &mpsc::Sender<Event>,
     ) -> Result<SessionSandbox, Failure> {
         let profile = &self.session_profile(options.profile.as_deref(), events).await?;
         let pool = self.pools.get(profile, events).await?;
         let permit = match session.id {
+            Some(_) if is_moving => self.quota.for_earlier_session(),
             Some(_) => self.quota.for_session().await?,
             None => self.quota.for_run(&profile.name).await?,
         };

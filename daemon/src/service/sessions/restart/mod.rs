@@ -192,13 +192,28 @@ impl SessionUse {
         self.save();
     }
 
-    /// Tells the first call after a restart what that has done to the session.
-    pub(super) fn give_notice(&self, events: &mpsc::Sender<Event>) -> Result<(), Failure> {
-        let Some(notice) = self.session().state.lock().notice.take() else { return Ok(()) };
+    /// Tells the first call after a restart what that has done to the session. The first cell is told
+    /// of a loss too.
+    pub(super) fn give_notice(
+        &self,
+        events: &mpsc::Sender<Event>,
+        is_cell: bool,
+    ) -> Result<(), Failure> {
+        let mut state = self.session().state.lock();
+        let is_due = |notice: &mut Notice| is_cell || !matches!(notice, Notice::LossForCell(_));
+        let Some(notice) = state.notice.take_if(is_due) else { return Ok(()) };
+        if let Notice::Loss(message) = &notice
+            && !is_cell
+        {
+            state.notice = Some(Notice::LossForCell(message.clone()));
+        }
+        drop(state);
         self.save();
         match notice {
-            Notice::Loss(message) => Err(Failure::new(FailureKind::Conflict, message)
-                .with_hint("this call did nothing, and the session can be used again")),
+            Notice::Loss(message) | Notice::LossForCell(message) => {
+                Err(Failure::new(FailureKind::Conflict, message)
+                    .with_hint("this call did nothing, and the session can be used again"))
+            }
             Notice::Remark(line) => {
                 let _ = events.try_send(Event::Progress(line));
                 Ok(())

@@ -84,6 +84,8 @@ pub(super) struct Totals {
 pub(in crate::service::sessions) enum Notice {
     /// The call fails with it, since going on as if nothing were lost would mislead.
     Loss(String),
+    /// A loss that a call has been told of, but no cell. Another client may have made that call.
+    LossForCell(String),
     Remark(String),
 }
 
@@ -94,6 +96,8 @@ pub(in crate::service::sessions) struct Basis {
     oci_runtime: Option<String>,
     has_disk: bool,
     folders: Vec<String>,
+    /// The sources of those that it can write.
+    pub(super) writable: Vec<PathBuf>,
 }
 
 /// Those of them that decide which packages suit it.
@@ -136,6 +140,11 @@ impl Basis {
             packages: PackageBasis { runtime: runtime.into(), python, store },
             oci_runtime: profile.oci_runtime.clone(),
             has_disk: profile.workspace == Workspace::Disk,
+            writable: folders
+                .clone()
+                .filter(|it| it.writable)
+                .map(|it| it.source.clone())
+                .collect(),
             folders: folders.map(|it| format!("{it}:{}", it.as_owner)).collect(),
         }
     }

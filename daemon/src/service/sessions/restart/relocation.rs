@@ -112,11 +112,13 @@ impl Service {
     ) -> Result<SessionSandbox> {
         let caller = self.keys.named(&session.owner).context("its key was withdrawn")?;
         let mut options = record.options();
-        if !self.settings().profiles.contains_key(&record.profile) {
+        let settings = self.settings();
+        if !(settings.profiles.contains_key(&record.profile) && caller.may_use(&record.profile)) {
             options.profile = caller.profile(None)?.map(Into::into);
         }
+        options.memory_bytes = Some(record.limits.memory_bytes.min(settings.max_memory_bytes));
         let (unheard, _) = mpsc::channel(1);
-        let sandbox = Box::pin(self.acquire_with(session, &options, &unheard)).await?;
+        let sandbox = Box::pin(self.acquire_with(session, &options, true, &unheard)).await?;
         let mut notice = record.notice.clone();
         if let (Some(installed), Some(Notice::Loss(text))) =
             (record.mounts.installed(), &mut notice)

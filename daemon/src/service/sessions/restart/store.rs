@@ -12,9 +12,11 @@ use emberd_proto::api::Failure;
 use tokio::task::spawn_blocking;
 
 use super::record::{Header, Record, VERSION};
-use crate::config::Settings;
+use crate::config::{Folder, Settings};
 use crate::runtime::keeper::Keeper;
 use crate::runtime::{self, Lifeline, Location};
+
+const FOLDER: &str = "sessions";
 
 pub(in crate::service) struct Store {
     folder: PathBuf,
@@ -29,8 +31,8 @@ pub(in crate::service) struct Found {
     pub(super) header: Header,
     /// `None` where this release cannot read it.
     pub(super) record: Option<Record>,
-    /// `None` where no keeper has held it.
-    pub(super) lifeline: Option<Lifeline>,
+    /// Or why its container is lost.
+    pub(super) lifeline: Result<Lifeline, &'static str>,
 }
 
 impl Store {
@@ -54,10 +56,14 @@ impl Store {
             keeper.end();
             lifelines.clear();
         }
-        let store = Self { folder: own.join("sessions"), keeper, is_enabled };
+        let store = Self { folder: own.join(FOLDER), keeper, is_enabled };
         let mut found = Vec::new();
         for entry in fs::read_dir(&store.folder).into_iter().flatten().flatten() {
             let name = entry.file_name();
+            if !entry.path().with_extension("json").exists() {
+                // A draft or an archive of a session that is gone.
+                let _ = fs::remove_file(entry.path());
+            }
             let Some(key) = name.to_str().and_then(|it| it.strip_suffix(".json")) else { continue };
             let text = fs::read(entry.path()).unwrap_or_default();
             // A host that loses power may leave an empty file.
@@ -66,7 +72,9 @@ impl Store {
                 continue;
             };
             let record = serde_json::from_slice(&text).ok().filter(|_| header.version == VERSION);
-            found.push(Found { key: key.into(), header, record, lifeline: lifelines.remove(key) });
+            let lifeline =
+                lifelines.remove(key).ok_or("the daemon ended, and no other took it over");
+            found.push(Found { key: key.into(), header, record, lifeline });
         }
         for key in lifelines.keys() {
             store.keeper.release(key);
@@ -120,13 +128,26 @@ impl Found {
     /// Where its container is, if that may be alive.
     pub(in crate::service) fn location(&self) -> Option<Location> {
         let (_, container) = self.record.as_ref()?.sandbox.as_ref()?;
-        self.lifeline.as_ref().map(|_| container.location.clone())
+        self.lifeline.as_ref().ok().map(|_| container.location.clone())
+    }
+
+    /// Gives its container up if that can write above one of the `granted` folders. Containers mount
+    /// those by path, and once it is thawed it could swap part of that path for a link.
+    pub(in crate::service) fn keep_from(&mut self, granted: &[Folder]) {
+        let writable = self.record.as_ref().map_or(&[][..], |record| &record.basis.writable);
+        let mut above = granted.iter().flat_map(|folder| folder.source.ancestors().skip(1));
+        if above.any(|path| writable.iter().any(|it| it == path)) {
+            self.lifeline = Err("a folder is now granted that lies in one which it could write");
+        }
     }
 }
 
 /// Whether sessions wait for a daemon. Ask only where none is running.
 pub fn has_waiting_sessions(settings: &Settings) -> bool {
-    Keeper::is_running(&runtime::daemon_folder(settings))
+    let folder = runtime::daemon_folder(settings);
+    // One that is moving to a new sandbox needs no keeper.
+    let has_records = fs::read_dir(folder.join(FOLDER)).is_ok_and(|mut all| all.next().is_some());
+    has_records || Keeper::is_running(&folder)
 }
 
 /// Ends the sessions that wait for a daemon. The caller must hold the socket's lock.

@@ -65,10 +65,8 @@ impl Service {
             restore(&session, &key, &record);
             match (record.sandbox.clone(), lifeline) {
                 (None, _) => self.begin_import(Adopted { key, record, session }).await,
-                (Some(_), None) => {
-                    self.end_as_lost(&key, &session, "the daemon ended, and no other took it over");
-                }
-                (Some((id, container)), Some(lifeline)) => {
+                (Some(_), Err(why)) => self.end_as_lost(&key, &session, why),
+                (Some((id, container)), Ok(lifeline)) => {
                     let member = (id, Adopted { key, record, session });
                     match groups.iter_mut().find(|group| group.container == container) {
                         Some(group) => group.sessions.push(member),
@@ -129,6 +127,9 @@ impl Service {
         container.check_resumable(id)?;
         let settings = self.settings();
         let profile = settings.profiles.get(&record.profile).ok_or("its profile is gone")?;
+        if !self.keys.named(&record.owner()).is_some_and(|key| key.may_use(&record.profile)) {
+            return Err("its key may no longer use its profile");
+        }
         if let Some(change) = record.basis.change(&Basis::of(self, profile)) {
             return Err(change);
         }
