@@ -257,7 +257,7 @@ async fn tunnel(mut image: UnixStream, replies: &Replies, mut input: Input) {
             && writer.write_all(&bytes).await.is_ok()
         {}
         let _ = writer.shutdown().await;
-        std::future::pending().await
+        std::future::pending::<()>().await;
     };
     let receive = async {
         loop {

@@ -88,15 +88,7 @@ pub(crate) async fn perform(
         }
         WorkspaceOperation::Signal { command, signal } => {
             let command = sandbox.commands.find(&command)?;
-            if !command.is_running() {
-                return Err(command.conflict("").into());
-            } else if i32::from(signal) == libc::SIGKILL {
-                command.stop(Stop::Killed);
-                command.ended().await;
-            } else {
-                let leader = command.info.pid.cast_signed();
-                sandbox.send_signals(Kill::Group { leader, signal: signal.into() });
-            }
+            send_signal(&sandbox, &command, signal).await?;
         }
         WorkspaceOperation::Resize { command, size } => {
             sandbox.commands.find(&command)?.resize(size)?;
@@ -143,6 +135,19 @@ pub(crate) async fn perform(
         }
     }
     Ok(report)
+}
+
+async fn send_signal(sandbox: &Sandbox, command: &Command, signal: u8) -> Result<()> {
+    if !command.is_running() {
+        return Err(command.conflict("").into());
+    } else if i32::from(signal) == libc::SIGKILL {
+        command.stop(Stop::Killed);
+        command.ended().await;
+    } else {
+        let leader = command.info.pid.cast_signed();
+        sandbox.send_signals(Kill::Group { leader, signal: signal.into() });
+    }
+    Ok(())
 }
 
 /// The agent's end of the socket for a command's `pip`, and the command's.

@@ -43,6 +43,7 @@ impl Service {
         }
     }
 
+    #[expect(clippy::too_many_lines, reason = "one match proves that every request is served")]
     async fn dispatch_to_sessions(
         self: &Arc<Self>,
         caller: &Caller,

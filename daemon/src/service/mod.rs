@@ -70,7 +70,9 @@ impl Service {
         // First, since any sandboxes of an earlier daemon are frozen once it is open.
         let (store, mut found) = sessions::Store::open(&settings).await?;
         let granted = folders::vet(&mut settings, &[])?;
-        found.iter_mut().for_each(|session| session.keep_from(&granted));
+        for session in &mut found {
+            session.keep_from(&granted);
+        }
         let kept: Vec<_> = found.iter().filter_map(sessions::Found::location).collect();
         let runtime = runtime::open(&settings, &kept).await?;
         spool::use_folder(settings.state_dir.clone());

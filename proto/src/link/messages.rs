@@ -432,6 +432,7 @@ pub fn split_scratch(path: &str) -> Option<(&'static str, &str)> {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Encode, Decode)]
+#[expect(clippy::struct_excessive_bools, reason = "they are separate options")]
 pub struct CellJob {
     pub code: String,
     pub limits: JobLimits,

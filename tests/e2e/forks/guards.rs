@@ -58,7 +58,7 @@ print("executable", [line for line in read("/proc/self/maps").splitlines() if b"
         calls = calls.map(|it| it.id()),
         port = listener.local_addr().unwrap().port(),
         canary = backwards(CANARY),
-        socket = daemon.socket(),
+        socket = daemon.socket().to_str().unwrap(),
     );
     let parent = with_probe(daemon.session("default"));
     snapshot(&parent, "start").unwrap();

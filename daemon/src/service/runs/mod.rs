@@ -70,7 +70,7 @@ impl Service {
             Ok::<_, Failure>((lease, permit))
         };
         let acquire = async {
-            let acquired = release_if_slow(Some(&admitted), acquire).await?;
+            let acquired = release_if_slow(Some(&admitted), Box::pin(acquire)).await?;
             admitted.await_core(&profile.name).await;
             Ok::<_, Failure>(acquired)
         };

@@ -68,10 +68,10 @@ impl CellOutput {
         {
             match call.next().await.inspect_err(|_| self.call = None)? {
                 Step::Event(Event::Stdout(bytes)) => {
-                    self.ready.push_back(Piece::Stdout(self.stdout.decode(&bytes)))
+                    self.ready.push_back(Piece::Stdout(self.stdout.decode(&bytes)));
                 }
                 Step::Event(Event::Stderr(bytes)) => {
-                    self.ready.push_back(Piece::Stderr(self.stderr.decode(&bytes)))
+                    self.ready.push_back(Piece::Stderr(self.stderr.decode(&bytes)));
                 }
                 Step::Event(event) => self.ready.push_back(Piece::Other(event)),
                 Step::Done(cell) => self.end(cell),

@@ -54,7 +54,9 @@ pub(super) async fn fork(call: &Call, arguments: ForkArguments) -> Answer {
     let request = Fork { id: sandbox.id.clone(), count, snapshot, ..Fork::default() };
     let ids = ask(call, &sandbox.id, request).await?.session_ids;
     if let Some(connection) = &call.connection {
-        ids.iter().for_each(|id| connection.note_made(id));
+        for id in &ids {
+            connection.note_made(id);
+        }
     }
     call.announce(Change::Resources);
     Ok(Reply::success(json!({"sandbox_ids": ids})))

@@ -93,7 +93,9 @@ mod tests {
 
     fn ask(words: &[u64]) -> Requests {
         let mut requests = Requests::new(100..200);
-        words.iter().for_each(|word| requests.push(&word.to_le_bytes()));
+        for word in words {
+            requests.push(&word.to_le_bytes());
+        }
         requests
     }
 

@@ -72,7 +72,8 @@ pub(super) async fn write(sandbox: Sandbox, request: Request) -> Result<Response
     while let Some(part) = form.next_field().await.map_err(|it| malformed(it.body_text()))? {
         if part.name() != Some("file") {
             continue;
-        } else if written.len() == MAX_LISTED_FILES {
+        }
+        if written.len() == MAX_LISTED_FILES {
             return Err(malformed(format!("it has over {MAX_LISTED_FILES} files")).into());
         }
         // A signature covers the path in the URL, so a name in the form must not replace that.

@@ -243,7 +243,7 @@ pub(super) async fn stream_input(sandbox: Sandbox, body: Body) -> Result<Respons
         match (json::parse(&message)?, &target) {
             (InputMessage::Start { process }, _) => target = Some(process),
             (InputMessage::Data { input }, Some(process)) => {
-                write(&sandbox, process, input.stdin).await?
+                write(&sandbox, process, input.stdin).await?;
             }
             (InputMessage::Data { .. }, None) => {
                 return Err(Failure::invalid("the input names no process").into());

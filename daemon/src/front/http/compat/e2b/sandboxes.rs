@@ -69,7 +69,7 @@ struct AutoResume {
 struct Network {
     allow_out: Option<Vec<IgnoredAny>>,
     deny_out: Option<Vec<IgnoredAny>>,
-    rules: Option<BTreeMap<String, IgnoredAny>>,
+    rules: Option<BTreeMap<String, Vec<IgnoredAny>>>,
     egress_proxy: Option<IgnoredAny>,
 }
 
