@@ -7,8 +7,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, io};
 
+/// What the agent is built for.
+struct Target {
+    name: String,
+    linker: Option<String>,
+}
+
 fn main() -> io::Result<()> {
-    let variable = |name| env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"));
     let workspace = Path::new(&variable("CARGO_MANIFEST_DIR")).join("..").canonicalize()?;
     let out_dir = PathBuf::from(variable("OUT_DIR"));
     for input in [
@@ -21,9 +26,12 @@ fn main() -> io::Result<()> {
     ] {
         println!("cargo::rerun-if-changed=../{input}");
     }
-    if variable("CARGO_CFG_TARGET_OS") == "linux" {
-        let agent = build_agent(&variable("CARGO"), &workspace, &out_dir, &variable("TARGET"))?;
+    let linux = linux_target();
+    if let Some(Target { name, .. }) = &linux {
+        let agent = build_agent(&variable("CARGO"), &workspace, &out_dir, name)?;
         fs::copy(agent, out_dir.join("emberd-agent"))?;
+    } else {
+        fs::write(out_dir.join("emberd-agent"), "")?;
     }
 
     let python = workspace.join("agent/python");
@@ -34,12 +42,27 @@ fn main() -> io::Result<()> {
         let contents = format!("include_bytes!(concat!(env!(\"CARGO_MANIFEST_DIR\"), {source:?}))");
         writeln!(table, "({name:?}, {contents}),").expect("a string grows");
     }
-    if variable("CARGO_CFG_TARGET_OS") == "linux" && variable("CARGO_CFG_TARGET_ARCH") == "x86_64" {
-        build_snapshot_program(&variable("RUSTC"), &workspace, &out_dir, &variable("TARGET"))?;
+    if let Some(target) = linux.filter(|target| target.name.starts_with("x86_64")) {
+        build_snapshot_program(&variable("RUSTC"), &workspace, &out_dir, &target)?;
         let contents = r#"include_bytes!(concat!(env!("OUT_DIR"), "/snapshot.bin"))"#;
         writeln!(table, r#"("emberd_sandbox/snapshot.bin", {contents}),"#).expect("a string grows");
     }
     fs::write(out_dir.join("python.rs"), format!("&[{table}]"))
+}
+
+fn variable(name: &str) -> String {
+    env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"))
+}
+
+/// A daemon for another system has an agent only if cargo has been given a linker for Linux.
+fn linux_target() -> Option<Target> {
+    if variable("CARGO_CFG_TARGET_OS") == "linux" {
+        return Some(Target { name: variable("TARGET"), linker: env::var("RUSTC_LINKER").ok() });
+    }
+    let name = format!("{}-unknown-linux-gnu", variable("CARGO_CFG_TARGET_ARCH"));
+    let setting = format!("CARGO_TARGET_{}_LINKER", name.replace('-', "_").to_uppercase());
+    println!("cargo::rerun-if-env-changed={setting}");
+    env::var(setting).ok().map(|linker| Target { name, linker: Some(linker) })
 }
 
 fn build_agent(cargo: &str, workspace: &Path, out_dir: &Path, target: &str) -> io::Result<PathBuf> {
@@ -68,14 +91,14 @@ fn build_snapshot_program(
     rustc: &str,
     workspace: &Path,
     out_dir: &Path,
-    target: &str,
+    target: &Target,
 ) -> io::Result<()> {
     let status = Command::new(rustc)
-        .args(["main.rs", "--edition=2024", "--crate-name=snapshot", "--target", target])
+        .args(["main.rs", "--edition=2024", "--crate-name=snapshot", "--target", &target.name])
         .args(["-Copt-level=2", "-Cpanic=abort", "-Clto", "-Ccodegen-units=1"])
         .args(["-Crelocation-model=pie", "-Ctarget-feature=+crt-static"])
         .arg("-Clink-args=-nostdlib -nostartfiles -Wl,--no-pie,--build-id=none,-T,link.ld")
-        .args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")))
+        .args(target.linker.iter().map(|linker| format!("-Clinker={linker}")))
         .arg("-o")
         .arg(out_dir.join("snapshot.bin"))
         .current_dir(workspace.join("agent/snapshot"))

@@ -10,7 +10,7 @@
 //! - `sandbox`: the handle on a sandbox, and the conversation with its agent
 //! - `runtime`: containers, from an engine or from namespaces, and cgroups
 //! - `egress`, `telemetry`, `config`
-//! - `spool`, `fair_semaphore`, `platform`
+//! - `tls`, `spool`, `fair_semaphore`, `platform`
 //! - `types`: plain data that several layers share
 
 pub mod cli;
@@ -27,4 +27,5 @@ pub mod scheduler;
 pub mod service;
 pub mod spool;
 pub mod telemetry;
+pub mod tls;
 pub mod types;

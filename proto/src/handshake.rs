@@ -68,6 +68,7 @@ pub async fn negotiate(
 ) -> Result<u16, HandshakeError> {
     // A side that has already hung up may still have said why; if not, the read fails too.
     let _ = stream.write_all(&ours.greeting()).await;
+    let _ = stream.flush().await;
     let mut bytes = [0; 8];
     stream.read_exact(&mut bytes).await?;
     if bytes[..4] != MAGIC {

@@ -46,6 +46,7 @@ fn auto_does_without_an_engine_that_cannot_start_containers(rig: &Rig) {
     assert_eq!(home("auto").serve().status().runtime, rig.mode.runtime());
     let daemon = hidden(home("auto").set("EMBERD_CGROUPS", "off")).unwrap();
     assert_eq!((&*daemon.status().runtime, daemon.run("print(1)").ok()), ("embedded", "1\n"));
-    let refusal = hidden(home(rig.mode.runtime())).unwrap_err();
+    let refusal =
+        hidden(home(rig.mode.runtime()).set("EMBERD_REMOTE_ENGINE", "false")).unwrap_err();
     assert!(refusal.stderr.contains("cannot start a container"), "{refusal}");
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 /// From the top down. Each may import only from those after it.
 const DAEMON: &str = "cli front cluster service scheduler environments sandbox runtime egress \
-    telemetry config spool fair_semaphore platform types";
+    telemetry config tls spool fair_semaphore platform types";
 
 /// The first part of each path that starts with `crate::`, those in braces included.
 fn imported(source: &str) -> Vec<&str> {

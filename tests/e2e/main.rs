@@ -4,6 +4,7 @@
 
 mod batch;
 mod cases;
+mod certificates;
 mod checks;
 mod cli;
 mod commands;
@@ -28,6 +29,7 @@ mod pool;
 mod probe;
 mod protocol;
 mod pythons;
+mod remote_engine;
 mod repl;
 mod replicas;
 mod sessions;
@@ -37,5 +39,6 @@ mod surroundings;
 mod survival;
 mod systemd;
 mod table;
+mod tls;
 mod tools;
 mod watching;

@@ -17,9 +17,10 @@ use crate::{CANARY, Daemon, Exited, Mode, engine, host};
 const NOBODY: u32 = 65_534;
 
 /// The variables that say where programs, the engine and the package index are.
-const INHERITED: [&str; 8] = [
+const INHERITED: [&str; 9] = [
     "PATH",
     "DOCKER_HOST",
+    "EMBERD_REMOTE_ENGINE",
     "UV_DEFAULT_INDEX",
     "PIP_INDEX_URL",
     "SSL_CERT_FILE",

@@ -12,6 +12,7 @@ while read -r line; do daemon=$line; done
 timeout 60 "$emberd" stop || { [ -n "$daemon" ] && kill "$daemon" && sleep 2; }
 if $has_engine; then
     docker ps -aq --filter "label=emberd.socket=$EMBERD_SOCKET" | xargs -r docker rm -f
+    docker volume ls -q --filter "label=emberd.socket=$EMBERD_SOCKET" | xargs -r docker volume rm
 fi
 chmod -R u+rwX "$folder"
 rm -rf "$folder"

@@ -62,7 +62,7 @@ mod user_namespace;
 pub(crate) mod verify;
 
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -84,7 +84,7 @@ use self::template::Template;
 pub(crate) const START_TIME: Duration = Duration::from_secs(5);
 
 /// Steps 1 and 2. Returns in PID 1 of the container.
-pub(crate) fn enter_container(setup: &Setup, lifeline: &UnixStream) -> Result<()> {
+pub(crate) fn enter_container(setup: &Setup, lifeline: BorrowedFd) -> Result<()> {
     set_no_new_privs(true).context("cannot set no-new-privileges")?;
     rlimits::raise_own_open_files()?;
     if let Some(root) = &setup.rootfs {

@@ -3,9 +3,9 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::os::fd::BorrowedFd;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -22,7 +22,7 @@ use super::{privileges, sys};
 const STAGE: &str = "/tmp";
 
 /// Returns in PID 1 of the new container. The calling process stays outside, to end it.
-pub(super) fn enter(root: &RootFs, setup: &Setup, lifeline: &UnixStream) -> Result<()> {
+pub(super) fn enter(root: &RootFs, setup: &Setup, lifeline: BorrowedFd) -> Result<()> {
     let namespaces = UnshareFlags::NEWNS
         | UnshareFlags::NEWPID
         | UnshareFlags::NEWNET
@@ -57,10 +57,10 @@ pub(super) fn enter(root: &RootFs, setup: &Setup, lifeline: &UnixStream) -> Resu
 }
 
 /// Kills the container when its lifeline closes, and exits once nothing is left of it.
-fn kill_on_hangup(agent: Pid, lifeline: &UnixStream) -> ! {
+fn kill_on_hangup(agent: Pid, lifeline: BorrowedFd) -> ! {
     if let Ok(exited) = process::pidfd_open(agent, PidfdFlags::empty()) {
         let mut either =
-            [PollFd::new(&exited, PollFlags::IN), PollFd::new(lifeline, PollFlags::RDHUP)];
+            [PollFd::new(&exited, PollFlags::IN), PollFd::new(&lifeline, PollFlags::RDHUP)];
         let _ = rustix::io::retry_on_intr(|| poll(&mut either, None));
     }
     let _ = process::kill_process(agent, Signal::KILL);

@@ -2,7 +2,6 @@
 
 use std::io::{PipeReader, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::sync::Arc;
 
@@ -32,7 +31,7 @@ pub(crate) struct LoadedTemplate {
 
 impl LoadedTemplate {
     /// Blocks until it has loaded, or the daemon has hung up on `link`.
-    pub(crate) fn start(setup: &Setup, link: Option<&UnixStream>) -> Result<Self> {
+    pub(crate) fn start(setup: &Setup, link: Option<BorrowedFd>) -> Result<Self> {
         let (socket, theirs) = socket::pair()?;
         let (output, output_end) = std::io::pipe()?;
         let python = find_python(setup)?;
@@ -77,7 +76,7 @@ fn find_python(Setup { python, env, .. }: &Setup) -> Result<String> {
 fn await_answer(
     socket: &OwnedFd,
     mut output: PipeReader,
-    link: Option<&UnixStream>,
+    link: Option<BorrowedFd>,
 ) -> Result<Message> {
     let (mut printed, mut is_printing) = (Vec::new(), true);
     loop {
@@ -86,7 +85,7 @@ fn await_answer(
         let mut ready = [
             PollFd::from_borrowed_fd(watched, PollFlags::IN),
             PollFd::new(socket, PollFlags::IN),
-            PollFd::from_borrowed_fd(link.map_or(socket.as_fd(), AsFd::as_fd), PollFlags::RDHUP),
+            PollFd::from_borrowed_fd(link.unwrap_or(socket.as_fd()), PollFlags::RDHUP),
         ];
         poll(&mut ready, None)?;
         let [has_output, has_answer, hung_up] = ready.map(|it| !it.revents().is_empty());

@@ -5,7 +5,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use emberd_proto::link::{self, Channel, FromAgent, Incoming, Link, Side, ToAgent};
+use tokio::net::unix::pipe;
 
+use super::connection::Connection;
 use super::sync::lock;
 
 /// The two directions of one operation's channel.
@@ -19,9 +21,19 @@ type Operations = Incoming<FromAgent, ToAgent>;
 pub(crate) struct DaemonLink(Arc<Mutex<Link<FromAgent, ToAgent>>>);
 
 impl DaemonLink {
-    pub(crate) fn new(stream: UnixStream) -> io::Result<(Self, Operations)> {
-        let (link, operations) = spawn(stream)?;
-        Ok((Self(Arc::new(link.into())), operations))
+    /// Also returns the lifeline, if there is one.
+    pub(crate) fn new(daemon: Connection) -> io::Result<(Self, Operations, Option<UnixStream>)> {
+        let ((link, operations), lifeline) = match daemon {
+            Connection::Sockets { link, lifeline } => (spawn(link)?, Some(lifeline)),
+            Connection::Pipes { input, output } => {
+                // Some OCI runtimes give sockets, which serve as well.
+                rustix::io::ioctl_fionbio(&input, true)?;
+                rustix::io::ioctl_fionbio(&output, true)?;
+                let reader = pipe::Receiver::from_file_unchecked(input)?;
+                (Link::spawn(Side::Agent, reader, pipe::Sender::from_file_unchecked(output)?), None)
+            }
+        };
+        Ok((Self(Arc::new(link.into())), operations, lifeline))
     }
 
     pub(crate) fn replace(&self, stream: UnixStream) -> io::Result<Operations> {

@@ -1,11 +1,11 @@
 //! Starting a container's long-lived processes.
 
-use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use emberd_proto::api::Failure;
 use emberd_proto::link::{Greeting, Setup, paths};
 
+use super::connection::Connection;
 use super::meter::Hierarchy;
 use crate::confine::template::LoadedTemplate;
 use crate::confine::{self, Confiner};
@@ -21,11 +21,8 @@ pub(crate) struct Container {
 }
 
 impl Container {
-    pub(crate) fn start(
-        setup: Setup,
-        link: &UnixStream,
-        lifeline: &UnixStream,
-    ) -> Result<Self, Failure> {
+    pub(crate) fn start(setup: Setup, daemon: &Connection) -> Result<Self, Failure> {
+        let [link, lifeline] = daemon.link_and_lifeline();
         confine::enter_container(&setup, lifeline).map_err(Failure::unavailable)?;
         // The cgroup's files are opened now, since the next step hides them.
         let folder =

@@ -9,6 +9,7 @@ mod channel;
 mod checkpoint;
 mod commands;
 mod completion;
+pub(crate) mod connection;
 pub(crate) mod container;
 mod deadline;
 mod display;

@@ -1,7 +1,6 @@
 //! Serves the daemon's operations until it hangs up and no other takes over. Then the agent exits,
 //! and the container with it.
 
-use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, bail};
@@ -9,6 +8,7 @@ use emberd_proto::api::{Failure, FailureKind};
 use emberd_proto::link::{FromAgent, SandboxId, Setup, Spare, ToAgent};
 
 use super::channel::{DaemonLink, Replies, Requests};
+use super::connection::Connection;
 use super::container::Container;
 use super::factory::Factory;
 use super::input::Input;
@@ -23,10 +23,10 @@ struct Server {
     sandboxes: Mutex<Sandboxes>,
 }
 
-pub(crate) fn serve(container: Container, link: UnixStream, lifeline: UnixStream) -> Result<()> {
+pub(crate) fn serve(container: Container, daemon: Connection) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served = runtime.spawn(async move {
-        let (link, mut incoming) = DaemonLink::new(link)?;
+        let (link, mut incoming, lifeline) = DaemonLink::new(daemon)?;
         let factory = Factory::new(container, link.clone())?;
         let server = Arc::new(Server { factory, sandboxes: Mutex::default() });
         let accept = async {
@@ -34,9 +34,10 @@ pub(crate) fn serve(container: Container, link: UnixStream, lifeline: UnixStream
                 while let Some((replies, requests)) = incoming.recv().await {
                     tokio::spawn(server.clone().answer(replies, requests));
                 }
+                let Some(lifeline) = &lifeline else { return Ok(()) };
                 let sandboxes = server.sandboxes().clone();
                 let has_freezer = server.factory.setup.has_cgroup;
-                let Some(next) = takeover::await_daemon(&lifeline, &sandboxes, has_freezer).await
+                let Some(next) = takeover::await_daemon(lifeline, &sandboxes, has_freezer).await
                 else {
                     return Ok(());
                 };

@@ -103,7 +103,8 @@ impl Starter {
 
 /// Whoever waits for the end of a pipe that the client had would otherwise wait for the daemon.
 fn close_inherited() -> io::Result<()> {
-    let names = fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
+    let names =
+        fs::read_dir(crate::platform::OWN_DESCRIPTORS)?.flatten().map(|entry| entry.file_name());
     let open: Vec<RawFd> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
     for descriptor in open.into_iter().filter(|&descriptor| descriptor > libc::STDERR_FILENO) {
         // One of them was the listing's own, and is closed already.

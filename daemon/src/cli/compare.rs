@@ -21,7 +21,7 @@ pub(super) fn build() -> String {
         let by_time = || format!("{:x}-{:x}", metadata.mtime(), metadata.mtime_nsec());
         Ok(format!("{:x}-{}", metadata.size(), build_id(&page).map_or_else(by_time, hex::encode)))
     };
-    File::open("/proc/self/exe").and_then(identify).unwrap_or_default()
+    crate::platform::open_own_program().and_then(identify).unwrap_or_default()
 }
 
 /// The linker's hash of the program, from the ELF note in its first page.

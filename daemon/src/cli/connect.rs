@@ -32,7 +32,7 @@ pub(super) type Connected = (Client, DaemonStatus);
 pub(super) async fn another(loaded: &Loaded) -> Result<Client> {
     let settings = &loaded.settings;
     match &settings.url {
-        Some(url) => remote::connect(url, settings.api_key.as_ref()).await,
+        Some(url) => remote::connect(url, settings).await,
         None => Ok(Client::connect(&settings.socket).await?),
     }
 }

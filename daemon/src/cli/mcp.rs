@@ -36,7 +36,8 @@ pub(super) async fn run(args: Args) -> Result<()> {
     let mut sources = Sources { env_file: args.env_file, ..sources };
     let loaded = args.folders.load(&mut sources)?;
     let profile = loaded.settings.profile.clone();
-    let upstreams = args.tools.as_deref().map(mcp::Upstreams::start).transpose()?.map(Arc::new);
+    let upstreams = args.tools.map(|file| mcp::Upstreams::start(&file, &loaded.settings.trust));
+    let upstreams = upstreams.transpose()?.map(Arc::new);
     let api = Arc::new(RemoteApi::new(sources, loaded));
     tokio::spawn(warm_up(api.clone(), profile));
     let Some(upstreams) = upstreams else {

@@ -15,30 +15,36 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use url::{Position, Url};
 
-use crate::config::Secret;
-use crate::front::http::{FRAMES_PATH, FRAMES_PROTOCOL, keep_alive};
+use crate::config::{Secret, Settings};
+use crate::front::http::{FRAMES_PATH, FRAMES_PROTOCOL, NEEDS_TLS, keep_alive};
+use crate::tls;
 
 const CONNECT_TIME: Duration = Duration::from_secs(30);
 const MAX_REFUSAL_BYTES: usize = 64 << 10;
 
-pub(super) async fn connect(url: &str, key: Option<&Secret>) -> Result<Client> {
-    let connected = timeout(CONNECT_TIME, open(url, key)).await;
+pub(super) async fn connect(url: &str, settings: &Settings) -> Result<Client> {
+    let connected = timeout(CONNECT_TIME, open(url, settings)).await;
     let connected =
         connected.unwrap_or_else(|_| bail!("it did not answer within {CONNECT_TIME:?}"));
     connected.with_context(|| format!("cannot use the daemon at {url}"))
 }
 
-async fn open(url: &str, key: Option<&Secret>) -> Result<Client> {
+async fn open(url: &str, settings: &Settings) -> Result<Client> {
     let url = Url::parse(&format!("{url}{FRAMES_PATH}"))?;
-    if url.scheme() == "https" {
-        let hint = "use http:// through a tunnel, such as `ssh -L 16010:localhost:16010 HOST`";
-        bail!(Failure::invalid("the commands do not speak TLS").with_hint(hint));
-    }
     let host = url.host_str().context("the URL has no host")?.trim_matches(['[', ']']);
     let port = url.port_or_known_default().context("the URL has no port")?;
     let stream = TcpStream::connect((host, port)).await?;
     stream.set_nodelay(true)?;
     keep_alive(&stream)?;
+    let key = settings.api_key.as_ref();
+    if url.scheme() == "http" {
+        return switch(stream, &url, key).await;
+    }
+    let handshake = settings.trust.connector()?.connect(host.to_owned().try_into()?, stream).await;
+    let stream = handshake.map_err(|error| Failure {
+        hint: tls::hint_for(&error.to_string()).map(Into::into),
+        ..Failure::unavailable(format!("the TLS handshake failed: {error}"))
+    })?;
     switch(stream, &url, key).await
 }
 
@@ -73,7 +79,9 @@ async fn refusal(response: Response<Incoming>) -> anyhow::Error {
     };
     let hint = match status {
         StatusCode::UNAUTHORIZED => Some("set EMBERD_API_KEY to one of its keys"),
-        StatusCode::BAD_REQUEST => Some("a proxy in between must pass on the `Upgrade` header"),
+        StatusCode::BAD_REQUEST if message != NEEDS_TLS => {
+            Some("a proxy in between must pass on the `Upgrade` header")
+        }
         _ => body["error"]["hint"].as_str(),
     };
     Failure { hint: hint.map(Into::into), ..Failure::unavailable(message) }.into()

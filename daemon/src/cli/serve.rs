@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use emberd_proto::api::{Failure, StopWhen};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -20,9 +21,11 @@ use super::{compare, connect, report, stdio};
 use crate::cluster::Node;
 use crate::config::{self, Loaded, Secret, Sources};
 use crate::front::socket::{BoundSocket, SocketLock};
-use crate::front::{self, Exit, Identity, Stopping, http};
+use crate::front::{self, Exit, Identity, Listeners, Stopping, http};
+use crate::platform::MOST_OPEN_FILES;
 use crate::service::Service;
 use crate::telemetry;
+use crate::tls::CertificateFiles;
 
 /// How often the daemon that holds the socket is asked to give it up.
 const TAKEOVER_RETRY: Duration = Duration::from_millis(50);
@@ -97,7 +100,9 @@ fn daemon(
 ) -> Result<Option<SocketLock>> {
     let _logging = telemetry::init(&loaded.settings);
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    if let Err(error) = setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files) {
+    if let Err(error) =
+        setrlimit(Resource::RLIMIT_NOFILE, most_files.min(MOST_OPEN_FILES), most_files)
+    {
         tracing::warn!(%error, "cannot raise the limit on open files");
     }
     crate::platform::return_large_blocks();
@@ -122,6 +127,9 @@ async fn serve(
         settings: watched,
     };
     let has_port = !sources.for_any_client && activation.allows_a_port(loaded);
+    // Before another daemon is asked to leave.
+    let certificate = settings.certificate.as_ref().filter(|_| !sources.for_any_client);
+    let tls = certificate.map(CertificateFiles::acceptor).transpose().map_err(Failure::invalid)?;
     let lock = match handed_lock {
         Some(descriptor) => SocketLock::inherit(descriptor, settings)?,
         // Whoever holds it has lost the socket's name to systemd, and cannot be asked to leave.
@@ -132,8 +140,9 @@ async fn serve(
         Some(port) => Some(port.try_into()?),
         None => has_port.then(|| http::bind((settings.host, settings.port).into())).transpose()?,
     };
-    let url =
-        port.as_ref().map(|port| port.local_addr().map(|it| format!("http://{it}"))).transpose()?;
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    let address = port.as_ref().map(TcpListener::local_addr).transpose()?;
+    let url = address.map(|address| format!("{scheme}://{address}"));
     let (stopping, lock_for_restart) = (stop_on_signals()?, lock.try_clone()?);
     let hangups = signal(SignalKind::hangup())?;
     let socket = match activation.socket {
@@ -165,7 +174,8 @@ async fn serve(
         systemd::report(&service, stopping.clone());
         on_ready();
     };
-    front::serve((socket, port), node, identity, stopping.clone(), on_ready).await?;
+    front::serve(Listeners { socket, port, tls }, node, identity, stopping.clone(), on_ready)
+        .await?;
     Ok((stopping.exit() == Some(Exit::Restart)).then_some(lock_for_restart))
 }
 

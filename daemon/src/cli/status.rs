@@ -52,7 +52,7 @@ fn to_text(status: &DaemonStatus, socket: &str) -> Result<String> {
     writeln!(text, "uptime   {}", sessions::clock(status.uptime))?;
     writeln!(text, "socket   {socket}")?;
     if let Some(address) = &status.http_address {
-        writeln!(text, "http     {address}")?;
+        writeln!(text, "{:9}{address}", if status.has_tls { "https" } else { "http" })?;
     }
     writeln!(text, "runtime  {runtime}\nreuse    {reuse}\nlimits   {limits}")?;
     writeln!(text, "python   {python_version}")?;
@@ -79,6 +79,7 @@ fn to_json(status: &DaemonStatus, socket: &str) -> Value {
         "auto_started": status.auto_started,
         "socket": socket,
         "http_address": status.http_address,
+        "tls": status.has_tls,
         "runtime": status.runtime,
         "reuse": status.reuse,
         "limits": status.limits,

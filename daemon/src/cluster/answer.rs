@@ -9,9 +9,8 @@ use bytes::Bytes;
 use emberd_proto::api::{Event, Failure, Frame, FromPeer, Request, SessionList, ToPeer};
 use emberd_proto::codec::CHUNK;
 use futures_util::{StreamExt, stream};
-use tokio::io::{AsyncWriteExt, BufWriter};
+use tokio::io::{AsyncWrite, AsyncWriteExt, BufWriter};
 use tokio::net::TcpListener;
-use tokio::net::tcp::OwnedWriteHalf;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -55,7 +54,7 @@ async fn serve_link(mut link: Link, service: &Arc<Service>, replicas: &Replicas)
         let last = match request {
             ToPeer::Greet(card) => {
                 replicas.members.welcome(card);
-                FromPeer::Card(replicas.members.me.card(&link)?)
+                FromPeer::Card(replicas.members.me.card(&link))
             }
             ToPeer::Find { owner, sought } => {
                 FromPeer::Found(replicas.has(service, &Owner(owner.into()), &sought))
@@ -105,7 +104,7 @@ async fn serve(
 
 /// Does `work` to its end whatever becomes of the link, since work that is dropped costs a container.
 async fn relay<F: Future<Output = FromPeer>>(
-    Link { reader, writer }: &mut Link,
+    Link { reader, writer, .. }: &mut Link,
     work: impl FnOnce(Streams) -> F,
 ) -> Result<()> {
     let ((pieces, mut input), cancel) = (mpsc::channel(PENDING), CancellationToken::new());
@@ -126,7 +125,7 @@ async fn relay<F: Future<Output = FromPeer>>(
 /// Events that come together leave together, and the last of them with the reply.
 async fn send_events(
     mut events: mpsc::Receiver<Event>,
-    writer: &mut BufWriter<&mut OwnedWriteHalf>,
+    writer: &mut (impl AsyncWrite + Unpin),
     version: u16,
 ) -> Result<()> {
     while let Some(event) = events.recv().await {

@@ -123,6 +123,7 @@ impl Outbound<'_> {
     async fn write(&mut self, frame: &[u8]) -> Result<(), FrameError> {
         self.is_mid_frame = true;
         self.writer.stream.write_all(frame).await?;
+        self.writer.stream.flush().await?;
         self.is_mid_frame = false;
         Ok(())
     }

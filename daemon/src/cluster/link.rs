@@ -1,85 +1,49 @@
-//! A connection between two replicas, each of which has proved that it holds the secret.
-//!
-//! ```text
-//! dialler  → MAGIC, its nonce
-//! listener → its nonce
-//! dialler  → HMAC(secret, "dialler", both nonces, the listener's address)
-//! listener → HMAC(secret, "listener", both nonces, the listener's address)
-//! ```
-//!
-//! The nonces stop a replay, and the roles a reflection. The address stops whoever inherits a dead
-//! replica's address from relaying the handshake to a live one.
-//!
-//! A nonce is a UUID, and also says which version of the frames its sender speaks, where the HMAC
-//! covers that. One of UUID version 8 has the newest in its first byte. Any other means version 1.
+//! A connection between two replicas, once their [`handshake`] is over.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use emberd_proto::api::{Frame, FromPeer, ToPeer};
 use emberd_proto::codec::{FrameError, FrameReader};
-use emberd_proto::handshake;
-use hmac::{Hmac, KeyInit, Mac};
-use sha2::Sha256;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use futures_util::FutureExt;
+use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::net::TcpStream;
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
-use uuid::Uuid;
+use tokio::task::unconstrained;
+use tokio_util::either::Either;
 
+use super::handshake::{self, Stream};
 use crate::config::Secret;
-
-/// The last byte is the version of this handshake.
-const MAGIC: [u8; 8] = *b"EMBRPEE\x01";
-
-type Nonce = [u8; 16];
 
 pub(super) struct Link {
     pub(super) reader: Reader,
     pub(super) writer: Writer,
+    pub(super) own_address: IpAddr,
+    pub(super) is_encrypted: bool,
 }
 
 pub(super) struct Reader {
-    frames: FrameReader<OwnedReadHalf>,
+    frames: FrameReader<ReadHalf<Stream>>,
     version: u16,
 }
 
 pub(super) struct Writer {
-    pub(super) stream: OwnedWriteHalf,
+    /// It must be flushed.
+    pub(super) stream: WriteHalf<Stream>,
     pub(super) version: u16,
 }
 
-/// The other side is there, but is not one of ours.
-#[derive(Debug, thiserror::Error)]
-#[error("the handshake failed: `replicas.secret` differs, or the address is translated on the way")]
-pub(super) struct WrongSecret;
-
 impl Link {
     pub(super) async fn dial(address: SocketAddr, secret: &Secret) -> Result<Self> {
-        let mut stream = TcpStream::connect(address).await?;
+        let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
-        let ours = nonce();
-        stream.write_all(&[&MAGIC[..], &ours].concat()).await?;
-        let nonces = [ours, read(&mut stream).await?];
-        let proof = |role| proof(secret, role, nonces, address);
-        stream.write_all(&proof("dialler").finalize().into_bytes()).await?;
-        proof("listener").verify_slice(&read::<32>(&mut stream).await?).or(Err(WrongSecret))?;
-        Ok(Self::new(stream, nonces))
+        let own = stream.local_addr()?;
+        Ok(Self::new(own, Box::pin(handshake::as_dialler(stream, address, secret)).await?))
     }
 
-    pub(super) async fn accept(mut stream: TcpStream, secret: &Secret) -> Result<Self> {
+    pub(super) async fn accept(stream: TcpStream, secret: &Secret) -> Result<Self> {
         stream.set_nodelay(true)?;
-        ensure!(read(&mut stream).await? == MAGIC, "it does not greet as a replica does");
-        let nonces = [read(&mut stream).await?, nonce()];
-        stream.write_all(&nonces[1]).await?;
-        let address = stream.local_addr()?;
-        let proof = |role| proof(secret, role, nonces, address);
-        if proof("dialler").verify_slice(&read::<32>(&mut stream).await?).is_err() {
-            // So that the dialler can tell a refusal from a replica that has just died.
-            stream.write_all(&[0; 32]).await?;
-            return Err(WrongSecret.into());
-        }
-        stream.write_all(&proof("listener").finalize().into_bytes()).await?;
-        Ok(Self::new(stream, nonces))
+        let own = stream.local_addr()?;
+        Ok(Self::new(own, Box::pin(handshake::as_listener(stream, secret)).await?))
     }
 
     /// Sends a request that one frame answers.
@@ -89,16 +53,19 @@ impl Link {
     }
 
     /// Whether the other side has closed a link on which nothing is asked.
-    pub(super) fn is_closed(&self) -> bool {
-        let read = self.writer.stream.as_ref().try_read(&mut [0]);
-        !read.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
+    pub(super) fn is_closed(&mut self) -> bool {
+        unconstrained(self.reader.frames.next_body()).now_or_never().is_some()
     }
 
-    fn new(stream: TcpStream, nonces: [Nonce; 2]) -> Self {
-        let version = version_in(nonces[0]).min(version_in(nonces[1]));
-        let (reader, stream) = stream.into_split();
-        let reader = Reader { frames: FrameReader::new(reader), version };
-        Self { reader, writer: Writer { stream, version } }
+    fn new(own: SocketAddr, (stream, version): (Stream, u16)) -> Self {
+        let is_encrypted = matches!(stream, Either::Left(_));
+        let (reader, stream) = tokio::io::split(stream);
+        Self {
+            reader: Reader { frames: FrameReader::new(reader), version },
+            writer: Writer { stream, version },
+            own_address: own.ip().to_canonical(),
+            is_encrypted,
+        }
     }
 }
 
@@ -111,28 +78,7 @@ impl Reader {
 impl Writer {
     pub(super) async fn send(&mut self, frame: impl Frame) -> Result<()> {
         let bytes = frame.encode_as(self.version)?.context("its release is too old")?;
-        Ok(self.stream.write_all(&bytes).await?)
+        self.stream.write_all(&bytes).await?;
+        Ok(self.stream.flush().await?)
     }
-}
-
-fn nonce() -> Nonce {
-    let mut bytes = Uuid::new_v4().into_bytes();
-    bytes[0] = handshake::ALL.newest.try_into().unwrap_or(u8::MAX);
-    uuid::Builder::from_custom_bytes(bytes).into_uuid().into_bytes()
-}
-
-fn version_in(nonce: Nonce) -> u16 {
-    if Uuid::from_bytes(nonce).get_version_num() == 8 { nonce[0].into() } else { 1 }
-}
-
-async fn read<const N: usize>(stream: &mut TcpStream) -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    stream.read_exact(&mut bytes).await.context("the handshake was cut short")?;
-    Ok(bytes)
-}
-
-fn proof(secret: &Secret, role: &str, nonces: [Nonce; 2], listener: SocketAddr) -> Hmac<Sha256> {
-    let mac = Hmac::new_from_slice(secret.expose().as_bytes()).expect("any length is a key");
-    let context = format!("{role} {} {}", listener.ip().to_canonical(), listener.port());
-    mac.chain_update(nonces.as_flattened()).chain_update(context)
 }

@@ -9,6 +9,7 @@
 mod answer;
 mod claims;
 mod forward;
+mod handshake;
 mod id;
 mod link;
 mod members;

@@ -14,7 +14,8 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::link::{Link, WrongSecret};
+use super::handshake::WrongSecret;
+use super::link::Link;
 use crate::config::ReplicaSettings;
 
 /// How long a link is kept for reuse. The listener waits longer, so a closed link means that it died.
@@ -57,6 +58,8 @@ struct Links {
     greetings: u64,
     /// Whether the log has said that it is out of reach.
     is_reported: bool,
+    /// The replica of which it has said that it lacks TLS.
+    in_the_clear: Option<ReplicaId>,
 }
 
 impl Me {
@@ -65,12 +68,12 @@ impl Me {
     }
 
     /// The card to send on `link`. Where the listener is bound to all addresses, it has the link's own.
-    pub(super) fn card(&self, link: &Link) -> io::Result<Card> {
+    pub(super) fn card(&self, link: &Link) -> Card {
         let mut address = self.address;
         if address.ip().is_unspecified() {
-            address.set_ip(link.writer.stream.local_addr()?.ip().to_canonical());
+            address.set_ip(link.own_address);
         }
-        Ok(Card { id: self.id, address, takes_sessions: self.takes_sessions() })
+        Card { id: self.id, address, takes_sessions: self.takes_sessions() }
     }
 }
 
@@ -150,7 +153,7 @@ impl Peer {
         let mut links = self.links.lock();
         let stale = links.idle.partition_point(|(.., since)| since.elapsed() > LINK_IDLE);
         links.idle.drain(..stale);
-        while let Some((link, id, _)) = links.idle.pop() {
+        while let Some((mut link, id, _)) = links.idle.pop() {
             if !link.is_closed() {
                 return Some((link, id));
             }
@@ -177,9 +180,12 @@ impl Peer {
     }
 
     async fn exchange_cards(&self, mut link: Link) -> Result<(Link, ReplicaId)> {
-        let ours = ToPeer::Greet(self.me.card(&link)?);
+        let ours = ToPeer::Greet(self.me.card(&link));
         let FromPeer::Card(card) = link.ask(&ours).await? else { bail!("it showed no card") };
         self.record_up(card);
+        if !link.is_encrypted && self.links.lock().in_the_clear.replace(card.id) != Some(card.id) {
+            tracing::warn!(address = %self.address, "an earlier release's replica is reached without TLS");
+        }
         Ok((link, card.id))
     }
 

@@ -1,4 +1,4 @@
-//! What a profile grants its sandboxes: folders of the host, and hosts on the network.
+//! What a profile grants its sandboxes: folders of the host, hosts on the network, and secrets.
 
 use std::fmt;
 use std::path::{Component, Path, PathBuf};
@@ -7,9 +7,9 @@ use emberd_proto::api::Failure;
 use emberd_proto::link::{Mount, paths};
 
 use super::Scope::Daemon;
-use super::Settings;
 use super::kinds::{Input, Kind, kind};
 use super::reader::{Reader, row};
+use super::{SecretGrant, Settings};
 use crate::types::{AllowList, Rule};
 
 /// The places in a sandbox that are emberd's, the kernel's or the interpreter's.
@@ -23,7 +23,9 @@ const RULES: Kind<Vec<Rule>> = kind(|input| list(input, str::parse), |rules| joi
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Grants {
     pub folders: Vec<Folder>,
+    /// The secrets' hosts are among these.
     pub network: AllowList,
+    pub secrets: Vec<SecretGrant>,
 }
 
 /// A folder of the host at `source`, which sandboxes see at `target`.
@@ -51,11 +53,20 @@ pub(super) fn add_common(from: &mut Reader, settings: &mut Settings) -> Result<(
 pub(super) fn read(from: &mut Reader, profile: &str) -> Result<Grants, Failure> {
     let key = |field: &str| format!("profiles.{profile}.{field}");
     let folders = from.inherit(row(key("folders"), Daemon, FOLDERS), Vec::new())?;
-    let rules = from.inherit(row(key("network"), Daemon, RULES), Vec::new())?;
-    Ok(Grants { folders, network: AllowList::new(profile, rules) })
+    let mut rules = from.inherit(row(key("network"), Daemon, RULES), Vec::new())?;
+    let secrets = super::secrets::read(from, profile)?;
+    for host in secrets.iter().flat_map(|secret| &secret.hosts) {
+        if !rules.contains(host) && !rules.contains(&host.for_tls()) {
+            rules.push(host.for_tls());
+        }
+    }
+    Ok(Grants { folders, network: AllowList::new(profile, rules), secrets })
 }
 
-fn list<T>(input: &Input, parse: impl Fn(&str) -> Result<T, String>) -> Result<Vec<T>, String> {
+pub(super) fn list<T>(
+    input: &Input,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Vec<T>, String> {
     if !input.is_quoted && matches!(input.text, "true" | "false") {
         return Err("expected a list".into());
     }
@@ -63,7 +74,7 @@ fn list<T>(input: &Input, parse: impl Fn(&str) -> Result<T, String>) -> Result<V
     items.map(|item| parse(item).map_err(|why| format!("in {item:?}: {why}"))).collect()
 }
 
-fn join(items: &[impl ToString]) -> String {
+pub(super) fn join(items: &[impl ToString]) -> String {
     items.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ")
 }
 

@@ -125,6 +125,16 @@ impl Choice for Option<Reuse> {
     ];
 }
 
+impl Choice for Option<bool> {
+    const WORDS: &[(&str, Self)] = &[
+        ("auto", None),
+        ("true", Some(true)),
+        ("false", Some(false)),
+        ("1", Some(true)),
+        ("0", Some(false)),
+    ];
+}
+
 impl Choice for LogFormat {
     const WORDS: &[(&str, Self)] = &[("text", Self::Text), ("json", Self::Json)];
 }

@@ -15,6 +15,7 @@ mod packages;
 mod policy;
 mod reader;
 mod replicas;
+mod secrets;
 mod settings;
 mod table;
 #[cfg(test)]
@@ -33,6 +34,7 @@ pub use packages::{Index, Packages, SourceBuilds, earlier_packages};
 pub use policy::{Policy, Severity};
 use reader::Reader;
 pub use replicas::ReplicaSettings;
+pub use secrets::SecretGrant;
 pub use settings::*;
 pub use watch::{AlertSettings, AuditCode, AuditMode, AuditSettings, TraceSettings};
 

@@ -66,6 +66,13 @@ pub struct Packages {
     pub ruff: Option<PathBuf>,
 }
 
+impl Packages {
+    /// The folder in the store that has every environment.
+    pub fn environments(&self) -> PathBuf {
+        self.store.join("v1/trees")
+    }
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub enum Index {
     /// It may hold a password.

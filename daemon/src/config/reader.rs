@@ -6,7 +6,7 @@ use emberd_proto::api::Failure;
 
 use super::kinds::{Input, Kind};
 use super::layers::{CONFIG_VARIABLE, Layer, PREFIX, Raw};
-use super::{Entry, Machine, Origin, Scope};
+use super::{Entry, Machine, Origin, Scope, Secret};
 
 /// Another name for a setting's variable.
 #[derive(Clone, Copy)]
@@ -97,6 +97,18 @@ impl<'a> Reader<'a> {
         let Some((value, origin)) = self.find(&row)? else { return Ok(inherited) };
         self.record(row, Some(&value), origin);
         Ok(value)
+    }
+
+    /// A variable that is no setting, from the environment or else from `.env`.
+    pub(super) fn foreign_variable(&self, name: &str) -> Option<(Secret, Origin)> {
+        let own = self.machine.variables.get(name).filter(|value| !value.is_empty());
+        let own = own.map(|value| (value.to_string_lossy().into(), Origin::Variable(name.into())));
+        let in_layer = |layer: &Layer| match layer.values.get(name)? {
+            Raw::Text(text) if layer.has_variables() => Some((text.clone(), layer.origin(name))),
+            _ => None,
+        };
+        own.or_else(|| self.layers.iter().find_map(in_layer))
+            .map(|(text, from)| (Secret(text), from))
     }
 
     /// Whether a row that has been read was left at its default.

@@ -9,6 +9,8 @@ use std::time::Duration;
 use emberd_proto::api::Failure;
 use tracing::level_filters::LevelFilter;
 
+use crate::tls::{CertificateFiles, Trust};
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct Settings {
     pub socket: PathBuf,
@@ -20,6 +22,9 @@ pub struct Settings {
     /// Where `serve` listens for HTTP.
     pub host: IpAddr,
     pub port: u16,
+    /// With one, that port speaks HTTPS.
+    pub certificate: Option<CertificateFiles>,
+    pub trust: Trust,
     pub api_key: Option<Secret>,
     /// The keys that have names, and may have limits.
     pub keys: BTreeMap<String, KeySettings>,
@@ -41,6 +46,8 @@ pub struct Settings {
     /// How long a session stays without work.
     pub idle_timeout: Duration,
     pub runtime: RuntimeChoice,
+    /// Whether the engine cannot see the daemon's files. `None`: the daemon finds out.
+    pub remote_engine: Option<bool>,
     /// `None`: the image that `emberd image build` made, else the stock one.
     pub image: Option<String>,
     /// The embedded runtime's interpreter: a path, or a name on `PATH`.

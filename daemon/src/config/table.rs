@@ -17,6 +17,7 @@ use super::{
     CgroupChoice, KeySettings, Limits, LogFormat, Machine, PoolSettings, Profile, RuntimeChoice,
     Settings, kinds,
 };
+use crate::tls::{CertificateFiles, Trust};
 
 /// The standard modules that short programs import most.
 const STANDARD_PRELOAD: [&str; 12] = [
@@ -72,6 +73,7 @@ pub(super) fn read(from: &mut Reader, machine: &Machine) -> Result<Settings, Fai
         snapshot_bytes: from.get(row("snapshot_space", Daemon, kinds::DISK), 16 * GIB)?,
         profile: from.optional(row("profile", Request, kinds::PROFILE))?,
         runtime: from.get(row("runtime", Daemon, kinds::choice()), RuntimeChoice::Auto)?,
+        remote_engine: from.get(row("remote_engine", Daemon, kinds::choice()), None)?,
         image: from.optional(row("image", Daemon, kinds::IMAGE).or(["DOCKER_IMAGE"]))?,
         python: from.get(row("python", Daemon, kinds::PROGRAM), machine.program("python3"))?,
         cgroups: from.get(row("cgroups", Daemon, kinds::choice()), CgroupChoice::Auto)?,
@@ -82,6 +84,8 @@ pub(super) fn read(from: &mut Reader, machine: &Machine) -> Result<Settings, Fai
         socket_group: from.optional(row("socket_group", Daemon, kinds::GROUP))?,
         host: from.get(row("host", Local, kinds::ADDRESS).or(["HOST"]), Ipv4Addr::LOCALHOST.into())?,
         port: from.get(row("port", Local, kinds::count::<_, 0, 65_535>()).or(["PORT"]), 16010)?,
+        certificate: certificate(from)?,
+        trust: Trust { ca_file: from.optional(row("ca_file", Local, kinds::PATH))? },
         api_key: from.optional(row("api_key", Local, kinds::KEY).or(["API_KEY"]))?,
         keys: from.tables("keys", &kinds::PROFILE)?.into_iter().map(|name| named_key(from, name)).collect::<Result<_, _>>()?,
         replicas: super::replicas::read(from)?,
@@ -98,6 +102,16 @@ pub(super) fn read(from: &mut Reader, machine: &Machine) -> Result<Settings, Fai
         state_dir,
         profiles: profiles(from, limits, max_memory_bytes)?,
     })
+}
+
+fn certificate(from: &mut Reader) -> Result<Option<CertificateFiles>, Failure> {
+    let chain = from.optional(row("tls.cert", Local, kinds::PATH))?;
+    match (chain, from.optional(row("tls.key", Local, kinds::PATH))?) {
+        (Some(chain), Some(key)) => Ok(Some(CertificateFiles { chain, key })),
+        (None, None) => Ok(None),
+        _ => Err(Failure::invalid("only one of `tls.cert` and `tls.key` is set")
+            .with_hint("set EMBERD_TLS_CERT and EMBERD_TLS_KEY; they may name the same file")),
+    }
 }
 
 /// The built-in time and memory limits give way to a lower ceiling; the operator's are checked.

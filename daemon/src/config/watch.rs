@@ -90,8 +90,7 @@ pub(super) fn traces(from: &mut Reader) -> Result<TraceSettings, Failure> {
 fn endpoint(input: &Input) -> Result<Secret, String> {
     let uri = input.text.parse::<hyper::Uri>().ok().filter(|_| url::Url::parse(input.text).is_ok());
     match uri.as_ref().and_then(|uri| uri.scheme_str()) {
-        Some("http") => Ok(Secret(input.text.into())),
-        Some("https") => Err("emberd does not speak TLS; name a relay on this host".into()),
+        Some("http" | "https") => Ok(Secret(input.text.into())),
         _ => Err("expected a URL such as http://127.0.0.1:4318".into()),
     }
 }

@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::types::{AllowList, Destination, Host};
 
-const CONNECT_TIME: Duration = Duration::from_secs(20);
+pub(super) const CONNECT_TIME: Duration = Duration::from_secs(20);
 /// How long an address has to itself before the next is tried too (RFC 8305).
 const HEAD_START: Duration = Duration::from_millis(250);
 const MOST_ADDRESSES: usize = 4;

@@ -4,33 +4,43 @@
 //! program ── TCP on the sandbox's loopback ── agent ══ link ══ proxy ── TCP ── host
 //! ```
 //!
-//! The sandbox has no route and no resolver. An [`AllowList`] decides, `dial` connects, and
-//! `proxy` speaks HTTP.
+//! The sandbox has no route and no resolver. An allow-list decides, `dial` connects, and `proxy` and
+//! `forward` speak HTTP.
+//!
+//! For a secret's hosts, `intercept` opens the TLS with a certificate from the `authority`. Then
+//! `substitution` puts the secret into each request, and `masking` keeps it out of each response.
 
+mod authority;
 mod dial;
+mod forward;
+mod intercept;
+mod masking;
+mod network;
 mod proxy;
+mod substitution;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
 use emberd_proto::codec::CHUNK;
-use emberd_proto::link::{Channel, FromAgent, Incoming, PROXY_PORT, ToAgent, tunnel};
+use emberd_proto::link::{Channel, FromAgent, Incoming, ToAgent, tunnel};
 
+pub use self::authority::Authority;
+pub use self::network::{Network, Secrets};
 use self::proxy::Proxy;
 use crate::telemetry::Incidents;
-use crate::types::AllowList;
 
 /// Answers the connections that one container's agent relays, for as long as its link lasts.
 pub fn serve(
-    allowed: &AllowList,
+    network: Network,
     mut incoming: Incoming<ToAgent, FromAgent>,
     incidents: Arc<Incidents>,
 ) {
-    if allowed.is_empty() {
+    if network.allowed.is_empty() {
         return;
     }
-    let proxy = Arc::new(Proxy::new(allowed.clone(), incidents));
+    let proxy = Arc::new(Proxy::new(network, incidents));
     tokio::spawn(async move {
         while let Some(channel) = incoming.recv().await {
             tokio::spawn(attend(proxy.clone(), channel));
@@ -51,21 +61,4 @@ async fn attend(proxy: Arc<Proxy>, (sender, mut receiver): Channel<ToAgent, From
         () = receive => {}
         _ = async { tokio::join!(proxy.converse(client), tunnel::send(reader, &sender)) } => {}
     }
-}
-
-/// The variables that send a program's HTTP clients to the proxy.
-pub fn environment(allowed: &AllowList) -> Vec<(String, String)> {
-    if allowed.is_empty() {
-        return Vec::new();
-    }
-    let url = format!("http://127.0.0.1:{PROXY_PORT}");
-    // These stay the sandbox's own, unless the operator has granted the host's.
-    let own = ["localhost", "127.0.0.1", "::1"].into_iter().filter(|host| !allowed.names(host));
-    let own = own.collect::<Vec<_>>().join(",");
-    [("http_proxy", &url), ("https_proxy", &url), ("no_proxy", &own)]
-        .into_iter()
-        .flat_map(|(name, value)| {
-            [name.to_owned(), name.to_uppercase()].map(|it| (it, value.clone()))
-        })
-        .collect()
 }

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
-use futures_util::StreamExt;
 use hyper::body::Incoming;
 use hyper::ext::ReasonPhrase;
-use hyper::header::{self, HeaderMap, HeaderValue};
+use hyper::header::{self, HeaderValue};
 use hyper::service::service_fn;
-use hyper::{Method, Request, Response, StatusCode, Uri, Version};
+use hyper::{Method, Request, Response, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::io::DuplexStream;
@@ -19,33 +18,37 @@ use tokio::task::JoinSet;
 use tokio::time::{Interval, MissedTickBehavior};
 
 use super::dial::{self, Refusal, Upstream};
+use super::forward::{self, Origin};
+use super::intercept::Interception;
+use super::{Network, substitution};
 use crate::telemetry::Incidents;
-use crate::types::{AllowList, Destination};
+use crate::types::Destination;
 
 /// Each refusal is a line in the log, so a program gets them no faster than this.
 const REFUSAL_PACE: Duration = Duration::from_millis(10);
-const MAX_HEAD: usize = 128 << 10;
-/// These concern one connection. Its framing is hyper's business.
-const HOP_BY_HOP: [&str; 6] =
-    ["connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "upgrade"];
 
 /// One container's proxy.
 pub(super) struct Proxy {
-    allowed: AllowList,
+    network: Network,
     incidents: Arc<Incidents>,
     lookups: Arc<Semaphore>,
     refusals: tokio::sync::Mutex<Interval>,
 }
 
 /// What goes on behind a client's connection. Dropping it ends that.
-type Errands = Mutex<JoinSet<()>>;
+#[derive(Default)]
+struct Background {
+    tunnel: JoinSet<()>,
+    /// That of the latest plain request.
+    origin: Option<Origin>,
+}
 
 impl Proxy {
-    pub(super) fn new(allowed: AllowList, incidents: Arc<Incidents>) -> Self {
+    pub(super) fn new(network: Network, incidents: Arc<Incidents>) -> Self {
         let mut refusals = tokio::time::interval(REFUSAL_PACE);
         refusals.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
-            allowed,
+            network,
             incidents,
             lookups: Semaphore::new(dial::LOOKUP_SHARE).into(),
             refusals: refusals.into(),
@@ -53,58 +56,95 @@ impl Proxy {
     }
 
     /// Serves one connection, and checks each request on it.
-    pub(super) async fn converse(&self, client: DuplexStream) {
-        let errands = Errands::default();
-        let service = service_fn(|request| self.answer(request, &errands));
-        let mut server = hyper::server::conn::http1::Builder::new();
-        server.half_close(true).preserve_header_case(true).auto_date_header(false);
-        let connection =
-            server.max_buf_size(MAX_HEAD).serve_connection(TokioIo::new(client), service);
+    pub(super) async fn converse(self: &Arc<Self>, client: DuplexStream) {
+        let background = Mutex::default();
+        let service = service_fn(|request| async {
+            Ok::<_, Infallible>(match self.answer(request, &background).await {
+                Ok(response) => response,
+                Err(refusal) => self.refuse(refusal).await,
+            })
+        });
+        let connection = forward::server().serve_connection(TokioIo::new(client), service);
         // hyper has answered a malformed request itself, and a client that left wants no answer.
         if connection.with_upgrades().await.is_ok() {
-            let mut errands = errands.into_inner();
-            while errands.join_next().await.is_some() {}
+            let Background { mut tunnel, .. } = background.into_inner();
+            tunnel.join_next().await;
         }
     }
 
     async fn answer(
-        &self,
-        request: Request<Incoming>,
-        errands: &Errands,
-    ) -> Result<Response<Body>, Infallible> {
+        self: &Arc<Self>,
+        mut request: Request<Incoming>,
+        background: &Mutex<Background>,
+    ) -> Result<Response<Body>, Refusal> {
+        // It holds one of the daemon's connections, for which the next may have to wait.
+        background.lock().origin = None;
+        let checked = self.check(&request);
         let dialled = async {
-            let to = destination(request.method(), request.uri())?;
-            let upstream = dial::dial(&self.allowed, &self.lookups, &to).await?;
-            tracing::debug!(profile = &*self.allowed.owner, %to, "a sandbox connected");
-            metrics::counter!("emberd_egress_total", "result" => "connected").increment(1);
-            Ok((to, upstream))
+            let to = checked?;
+            Ok((self.dial(&to).await?, to))
         };
-        let refusal = match dialled.await {
-            Ok((_, upstream)) if request.method() == Method::CONNECT => {
-                errands.lock().spawn(tunnel(request, upstream));
-                return Ok(Response::default());
-            }
-            Ok((to, upstream)) => match forward(request, upstream, errands).await {
-                Ok(response) => return Ok(response),
-                Err(error) => dial::unreachable(&to, &error),
-            },
+        let (upstream, to) = match dialled.await {
+            Ok(dialled) => dialled,
             Err(refusal) => {
-                // A client reads no answer until it has sent all of its request.
-                let mut body = Body::new(request.into_body()).into_data_stream();
-                while let Some(Ok(_)) = body.next().await {}
-                refusal
+                forward::drain(request).await;
+                return Err(refusal);
             }
         };
-        Ok(self.refuse(refusal).await)
+        if request.method() == Method::CONNECT {
+            if let Some(secrets) =
+                self.network.secrets.clone().filter(|it| !it.sent_to(&to).is_empty())
+            {
+                let opened =
+                    Box::pin(Interception::open(self.clone(), secrets, to, upstream)).await?;
+                background.lock().tunnel.spawn(async { drop(opened.serve(request).await) });
+            } else {
+                background.lock().tunnel.spawn(tunnel(request, upstream));
+            }
+            return Ok(Response::default());
+        }
+        let site = host_and_port(request.uri()).to_owned();
+        forward::address(&mut request, &site);
+        let failed = |error| dial::unreachable(&to, &error);
+        let mut origin = Origin::over(upstream.stream, upstream.permit).await.map_err(failed)?;
+        let response = origin.send(request).await.map_err(failed)?;
+        background.lock().origin = Some(origin);
+        Ok(response.map(Body::new))
     }
 
-    async fn refuse(&self, Refusal(status, why): Refusal) -> Response<Body> {
+    /// Where the request is to go. A placeholder in plain HTTP would only puzzle whoever sent it.
+    fn check(&self, request: &Request<Incoming>) -> Result<Destination, Refusal> {
+        let to = destination(request.method(), request.uri())?;
+        for grant in self.network.secrets.iter().flat_map(|secrets| &*secrets.grants) {
+            if grant.hosts.iter().any(|host| host.covers(&to.host))
+                && substitution::has_placeholder(request.headers(), grant)
+            {
+                let why = format!("the secret {} is sent only to an https:// URL", grant.name);
+                return Err(Refusal(StatusCode::BAD_REQUEST, why));
+            }
+        }
+        Ok(to)
+    }
+
+    pub(super) async fn dial(&self, to: &Destination) -> Result<Upstream, Refusal> {
+        let allowed = &self.network.allowed;
+        let upstream = dial::dial(allowed, &self.lookups, to).await?;
+        tracing::debug!(profile = &*allowed.owner, %to, "a sandbox connected");
+        metrics::counter!("emberd_egress_total", "result" => "connected").increment(1);
+        Ok(upstream)
+    }
+
+    pub(super) async fn refuse(&self, Refusal(status, why): Refusal) -> Response<Body> {
         if status == StatusCode::FORBIDDEN {
             self.incidents.denied_host(&why);
         }
         self.refusals.lock().await.tick().await;
         let result = if status.is_client_error() { "refused" } else { "failed" };
-        tracing::warn!(profile = &*self.allowed.owner, result, "a sandbox's connection: {why}");
+        tracing::warn!(
+            profile = &*self.network.allowed.owner,
+            result,
+            "a sandbox's connection: {why}"
+        );
         metrics::counter!("emberd_egress_total", "result" => result).increment(1);
 
         let why = format!("emberd: {why}");
@@ -147,42 +187,5 @@ async fn tunnel(request: Request<Incoming>, mut upstream: Upstream) {
         // Either end learns of the other's failure when its own connection closes.
         let _ =
             tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut upstream.stream).await;
-    }
-}
-
-/// Sends one request on a connection of its own.
-async fn forward(
-    mut request: Request<Incoming>,
-    Upstream { stream, permit }: Upstream,
-    errands: &Errands,
-) -> hyper::Result<Response<Body>> {
-    let uri = std::mem::take(request.uri_mut());
-    if let Some(path) = uri.path_and_query() {
-        *request.uri_mut() = path.clone().into();
-    }
-    let headers = request.headers_mut();
-    strip_hop_by_hop(headers);
-    // Another name here could select another site at the same address.
-    let host = HeaderValue::from_str(host_and_port(&uri)).expect("an authority is plain text");
-    headers.insert(header::HOST, host);
-
-    let mut client = hyper::client::conn::http1::Builder::new();
-    client.preserve_header_case(true).max_buf_size(MAX_HEAD);
-    let (mut sender, connection) = client.handshake(TokioIo::new(stream)).await?;
-    {
-        let mut errands = errands.lock();
-        while errands.try_join_next().is_some() {}
-        // Its errors reach the response.
-        errands.spawn(async move { drop((connection.await, permit)) });
-    }
-    let mut response = sender.send_request(request).await?;
-    strip_hop_by_hop(response.headers_mut());
-    *response.version_mut() = Version::HTTP_11;
-    Ok(response.map(Body::new))
-}
-
-fn strip_hop_by_hop(headers: &mut HeaderMap) {
-    for name in HOP_BY_HOP {
-        headers.remove(name);
     }
 }

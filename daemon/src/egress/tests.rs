@@ -6,8 +6,8 @@ use hyper::Method;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::Network;
 use super::dial::{Refusal, admitted};
-use super::environment;
 use super::proxy::destination;
 use crate::types::{AllowList, Host, Rule, address};
 
@@ -138,7 +138,7 @@ fn a_rule_is_shown_in_one_spelling_or_refused_with_its_fault() {
 
 #[test]
 fn loopback_is_the_sandboxes_own_unless_it_is_granted() {
-    let bypassed = |rules| environment(&list(rules)).pop().map(|(_, hosts)| hosts);
+    let bypassed = |rules| Network::from(list(rules)).environment().pop().map(|(_, hosts)| hosts);
     assert_eq!(bypassed(""), None);
     assert_eq!(bypassed("*").unwrap(), "localhost,127.0.0.1,::1");
     assert_eq!(bypassed("127.0.0.0/8:81").unwrap(), "localhost,::1");

@@ -40,6 +40,7 @@ impl Build {
         let program = tools.get(Tool::Uv).await?;
         let uv = Uv {
             program,
+            on_host: tools.uv_on_host().await?,
             settings,
             progress: &self.progress,
             python: self.target.stand_in(program, scratch.path()).await?,

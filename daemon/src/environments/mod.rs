@@ -107,6 +107,7 @@ impl Environment {
 impl Environments {
     pub fn open(settings: &Packages) -> Result<Arc<Self>, Failure> {
         let store = Store::open(&settings.store).map_err(Failure::unavailable)?;
+        debug_assert_eq!(store.trees(), settings.environments());
         let swept = store.clone();
         tokio::task::spawn_blocking(move || swept.sweep());
         Ok(Arc::new(Self {

@@ -81,12 +81,15 @@ impl EnvironmentMounts {
         if self.current().is_some_and(|current| current.id() == environment.id()) {
             // The files are the same, though what was asked of them may not be.
         } else if let Some(folder) = self.links() {
-            let (old, new) = (self.attached.lock().clone(), environment.clone());
-            let copy = move || replace_copy(&folder, old.as_deref(), &new);
+            let (old, new, links) =
+                (self.attached.lock().clone(), environment.clone(), folder.clone());
+            let copy = move || replace_copy(&links, old.as_deref(), &new);
             let copied = tokio::task::spawn_blocking(copy).await.map_err(Failure::internal)?;
             copied
                 .map_err(|error| Failure::internal(format!("cannot attach packages: {error}")))?;
+            sandbox.update_mount(&folder).await?;
         } else {
+            sandbox.update_mount(environment.path()).await?;
             sandbox.attach(environment.id()).await?;
         }
         *self.attached.lock() = Some(environment.clone());

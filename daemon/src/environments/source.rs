@@ -42,7 +42,7 @@ pub(super) async fn build_wheels(
                 url.username().is_empty() && url.password().is_none() && url.query().is_none(),
                 "{why}\nnothing is built from source, since its code could read the index's password"
             );
-            build_sandbox.spec.network = index_hosts(&url).await?;
+            build_sandbox.spec.network = index_hosts(&url).await?.into();
             let mut env = json!({"UV_DEFAULT_INDEX": url.as_str()});
             if let Some(bundle) = certificates(uv.settings) {
                 build_sandbox = build_sandbox.showing(&bundle, CERTIFICATES);

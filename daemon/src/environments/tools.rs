@@ -14,6 +14,7 @@ use tokio::task::spawn_blocking;
 use super::host;
 use super::store::TOOLS;
 use crate::config::{Index, Packages};
+use crate::platform;
 
 const FETCH: &str = include_str!("python/fetch_tool.py");
 
@@ -103,6 +104,21 @@ impl Tools {
                 .with_hint(hint)
         })?;
         Ok(path)
+    }
+
+    /// The uv that runs on the host. The pinned one is Linux's, so another system needs its own build of
+    /// that release: it is given the answers that the pinned one got from a sandbox's Python.
+    pub(super) async fn uv_on_host(&self) -> Result<PathBuf, Failure> {
+        if platform::IS_LINUX {
+            return self.get(Tool::Uv).await.map(Into::into);
+        }
+        let said = host::command("uv", &self.settings).arg("--version").output().await;
+        let said = said.map(|it| it.stdout).unwrap_or_default();
+        if String::from_utf8_lossy(&said).split_whitespace().nth(1) == Some(UV.version) {
+            return Ok("uv".into());
+        }
+        Err(Failure::unavailable(format!("packages need uv {} on the daemon's PATH", UV.version))
+            .with_hint(format!("run `pip install uv=={}`", UV.version)))
     }
 
     async fn install(&self, tool: Tool) -> Result<PathBuf> {

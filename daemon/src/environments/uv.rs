@@ -22,7 +22,9 @@ const MEASURING_INTERVAL: Duration = Duration::from_secs(2);
 
 /// uv, set up for one build.
 pub(super) struct Uv<'a> {
+    /// For a sandbox.
     pub(super) program: &'a Path,
+    pub(super) on_host: PathBuf,
     pub(super) settings: &'a Packages,
     pub(super) progress: &'a Progress,
     pub(super) python: PathBuf,
@@ -103,7 +105,7 @@ impl Uv<'_> {
     }
 
     fn command(&self, verb: &str) -> Command {
-        let mut uv = host::command(self.program, self.settings);
+        let mut uv = host::command(&self.on_host, self.settings);
         uv.current_dir(self.folder).args(["pip", verb, "--no-build", "--no-config"]);
         uv.args(["--no-python-downloads", "--system-certs", "--color", "never"]);
         uv.arg("--python").arg(&self.python).arg("--cache-dir").arg(self.cache);
@@ -118,7 +120,7 @@ impl Uv<'_> {
 
     async fn follow(&self, uv: &mut Command) -> Result<()> {
         let child = uv.stdout(Stdio::null()).stderr(Stdio::piped()).spawn();
-        let mut child = child.with_context(|| format!("cannot run {}", self.program.display()))?;
+        let mut child = child.with_context(|| format!("cannot run {}", self.on_host.display()))?;
         let mut lines = BufReader::new(child.stderr.take().expect("it is a pipe")).split(b'\n');
         let (mut explanation, mut has_downloaded) = (String::new(), false);
         while let Some(line) = lines.next_segment().await? {

@@ -25,6 +25,7 @@ pub(super) struct Daemon {
     pub(super) node: Arc<Node>,
     pub(super) stopping: Stopping,
     pub(super) http_address: Option<SocketAddr>,
+    pub(super) has_tls: bool,
     pub(super) identity: Identity,
     pub(super) started: Instant,
     /// Those on the unix socket.
@@ -64,6 +65,7 @@ impl Daemon {
             python_version: status.python_version,
             settings: self.identity.settings.borrow().clone(),
             pools: status.pools,
+            has_tls: self.has_tls,
             http_address: self.http_address.map(|address| address.to_string()),
             batch_width: self.node.service.batch_width().try_into().unwrap_or(u32::MAX),
         }

@@ -12,5 +12,5 @@ pub mod socket;
 mod stopping;
 
 pub use self::daemon::Identity;
-pub use self::server::serve;
+pub use self::server::{Listeners, serve};
 pub use self::stopping::{Exit, Stopping};

@@ -12,6 +12,7 @@ use futures_util::future::join_all;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -32,9 +33,17 @@ const LAST_READ_TIME: Duration = Duration::from_secs(2);
 const LAST_REQUEST_TIME: Duration = Duration::from_millis(200);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
+pub struct Listeners {
+    pub socket: BoundSocket,
+    pub port: Option<TcpListener>,
+    /// Where the port speaks HTTPS.
+    pub tls: Option<TlsAcceptor>,
+}
+
 struct Server {
     daemon: Daemon,
     routes: Routes,
+    tls: Option<TlsAcceptor>,
     /// Until then HTTP is answered, so that whoever asks learns that the daemon is stopping.
     drained: CancellationToken,
     /// Counted apart from the socket's, so that the network cannot crowd those out.
@@ -44,7 +53,7 @@ struct Server {
 /// Serves clients until `stopping` begins, through them or the caller, then shuts the service
 /// down. Calls `on_ready` once clients can connect.
 pub async fn serve(
-    (socket, port): (BoundSocket, Option<TcpListener>),
+    Listeners { socket, port, tls }: Listeners,
     node: Arc<Node>,
     identity: Identity,
     stopping: Stopping,
@@ -53,6 +62,7 @@ pub async fn serve(
     let (service, routes) = (node.service.clone(), Routes::new(&node));
     let daemon = Daemon {
         http_address: port.as_ref().and_then(|port| port.local_addr().ok()),
+        has_tls: port.is_some() && tls.is_some(),
         node,
         stopping,
         identity,
@@ -60,7 +70,7 @@ pub async fn serve(
         connections: TaskTracker::new(),
     };
     let (drained, tcp_connections) = Default::default();
-    let server = Arc::new(Server { daemon, routes, drained, tcp_connections });
+    let server = Arc::new(Server { daemon, routes, tls, drained, tcp_connections });
     let daemon = &server.daemon;
     // The file, and the lock with it, are kept until the last container is gone.
     let (listener, file) = match socket.listen() {
@@ -134,11 +144,22 @@ impl Server {
             let why = format!("the limit of {MAX_TCP_CONNECTIONS} connections was reached");
             let failure = Failure::unavailable(why);
             RequestSource::connection(Front::Http, peer).end_early("connection", (&failure).into());
-            return http::refuse(stream, failure);
+            // A TLS client could not read it.
+            if self.tls.is_none() {
+                http::refuse(stream, failure);
+            }
+            return;
         }
         let server = self.clone();
-        self.tcp_connections
-            .spawn(async move { server.serve_http(stream, Transport::Tcp, peer).await });
+        self.tcp_connections.spawn(async move {
+            let Some(tls) = &server.tls else {
+                return server.serve_http(stream, Transport::Tcp, peer).await;
+            };
+            let accepted = Box::pin(http::accept_tls(tls, stream, peer));
+            if let Some(Some(stream)) = server.drained.run_until_cancelled(accepted).await {
+                Box::pin(server.serve_http(stream, Transport::Tcp, peer)).await;
+            }
+        });
     }
 
     fn admit(self: &Arc<Self>, stream: UnixStream, group: Option<u32>) {

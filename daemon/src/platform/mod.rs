@@ -1,13 +1,32 @@
-//! The one boundary around what only Linux has. The rest of the crate compiles on any Unix.
+//! What differs between systems. The rest of the crate compiles on any Unix.
 //!
-//! Elsewhere the commands are clients of a daemon on Linux: [`check_has_daemon`] stops them before
-//! they look for one of their own, or start one.
+//! Sandboxes are always on Linux. Elsewhere the daemon has them in an engine's virtual machine, or on
+//! another host, so the agent and its seccomp programs are Linux's there too.
 
-#[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
+pub(crate) mod syscalls;
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "elsewhere.rs")]
 mod system;
 
+use emberd_proto::api::Failure;
+
 pub(crate) use self::system::{
-    AGENT, NOEXEC, check_has_daemon, is_marked, listener_family, other_groups, return_large_blocks,
-    signal_name, syscalls,
+    MOST_OPEN_FILES, NOEXEC, OWN_DESCRIPTORS, is_marked, listener_family, open_own_program,
+    other_groups, return_large_blocks, signal_name,
 };
+
+pub(crate) const IS_LINUX: bool = cfg!(target_os = "linux");
+
+/// The static program that `build.rs` made. It is empty where that had no linker for Linux.
+pub(crate) const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/emberd-agent"));
+
+/// Stops a command before it looks for a daemon of its own, or starts one.
+pub(crate) fn check_has_daemon() -> Result<(), Failure> {
+    if !AGENT.is_empty() {
+        return Ok(());
+    }
+    Err(Failure::unavailable("this build of emberd has no agent for Linux, which sandboxes need")
+        .with_hint(
+            "use a daemon on Linux, with --url or EMBERD_URL, or build as docs/platforms.md says",
+        ))
+}

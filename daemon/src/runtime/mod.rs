@@ -30,12 +30,12 @@ pub use self::daemon_dir::{folder as daemon_folder, private_folder};
 use self::embedded::Embedded;
 use self::engine::Engine;
 pub use self::location::{Address, Lifeline, Location};
+pub use self::payload::public_file;
 pub use self::sandbox_cgroups::SandboxCgroups;
 pub use self::workspace_disk::WorkspaceDisk;
 use crate::config::{RuntimeChoice, Settings};
-use crate::egress;
-use crate::platform::syscalls;
-use crate::types::AllowList;
+use crate::egress::Network;
+use crate::platform::{self, syscalls};
 
 /// The limiter where the kernel limits memory and processes, and the agent the processors.
 pub const WITHOUT_CPU_CONTROLLER: &str = "cgroup v2 without cpu";
@@ -59,7 +59,7 @@ pub struct ContainerSpec {
     /// Files and folders of the host beside those that every container has.
     pub mounts: Vec<Mount>,
     /// The hosts that its sandboxes may reach, through the daemon's proxy.
-    pub network: AllowList,
+    pub network: Network,
     pub limits: ContainerLimits,
     /// Whether its working directory is a [`WorkspaceDisk`]. It may then serve only one request.
     pub has_disk: bool,
@@ -78,6 +78,11 @@ pub trait Runtime: Send + Sync {
 
     /// What to do where a sandbox's namespaces cannot be made.
     fn nesting_hint(&self) -> String;
+
+    /// Whether its containers have only copies of the daemon's files, and no lifeline.
+    fn is_remote(&self) -> bool {
+        false
+    }
 
     /// The cgroup below which the daemon may make others.
     fn cgroup(&self) -> Option<&Cgroup>;
@@ -101,7 +106,7 @@ pub trait Runtime: Send + Sync {
 pub struct Launched {
     pub handle: Box<dyn ContainerHandle>,
     pub link: UnixStream,
-    pub lifeline: Lifeline,
+    pub lifeline: Option<Lifeline>,
     pub setup: Setup,
     pub location: Location,
 }
@@ -147,6 +152,11 @@ pub trait ContainerHandle: Send + Sync {
         false
     }
 
+    /// Call it when a folder that it has mounted has changed, or has gained the environment `source`.
+    async fn update(&self, _source: &Path) -> anyhow::Result<()> {
+        Ok(())
+    }
+
     /// Whether the kernel has killed a process for lack of memory.
     async fn ran_out_of_memory(&self) -> bool;
 
@@ -165,7 +175,8 @@ pub async fn open(settings: &Settings, kept: &[Location]) -> Result<Arc<dyn Runt
     let needs_engine = settings.profiles.values().find(|profile| profile.oci_runtime.is_some());
     if settings.runtime != RuntimeChoice::Embedded {
         // An image or an OCI runtime that was asked for by name is not something to do without.
-        let is_optional = settings.runtime == RuntimeChoice::Auto
+        let is_optional = platform::IS_LINUX
+            && settings.runtime == RuntimeChoice::Auto
             && settings.image.is_none()
             && needs_engine.is_none();
         match Engine::open(settings, dir.clone(), is_optional, kept).await {
@@ -173,6 +184,9 @@ pub async fn open(settings: &Settings, kept: &[Location]) -> Result<Arc<dyn Runt
             Err(why) if is_optional => tracing::info!("using the embedded runtime: {why}"),
             Err(failure) => return Err(failure),
         }
+    } else if !platform::IS_LINUX {
+        return Err(Failure::invalid("the embedded runtime needs Linux")
+            .with_hint("set EMBERD_RUNTIME=docker"));
     } else if let Some(profile) = needs_engine {
         let why = format!("`profiles.{}.oci_runtime` needs a container engine", profile.name);
         return Err(Failure::invalid(why).with_hint("set EMBERD_RUNTIME to docker or podman"));
@@ -238,7 +252,7 @@ impl ContainerSpec {
             ("PYTHON_CPU_COUNT", &threads),
         ];
         let env = env.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned()));
-        let env = env.chain(egress::environment(&self.network));
+        let env = env.chain(self.network.environment());
         let writable = self.mounts.iter().filter(|mount| mount.writable);
         Setup {
             rootfs: None,
@@ -257,7 +271,7 @@ impl ContainerSpec {
             limits: self.limits,
             scratch: scratch_folders(&self.mounts),
             writable: writable.map(|mount| mount.target.clone()).collect(),
-            has_proxy: !self.network.is_empty(),
+            has_proxy: !self.network.allowed.is_empty(),
         }
     }
 }

@@ -22,7 +22,7 @@ pub(super) fn public_folder(path: &Path) -> io::Result<()> {
     fs::set_permissions(path, Permissions::from_mode(0o755))
 }
 
-pub(super) fn public_file(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
+pub fn public_file(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> {
     path.parent().map_or(Ok(()), public_folder)?;
     fs::write(path, contents)?;
     fs::set_permissions(path, Permissions::from_mode(mode))

@@ -7,6 +7,7 @@ use std::{fs, io};
 
 use anyhow::{Context, Result};
 use emberd_proto::link::{Mount, paths};
+use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 use super::cgroup::CPU_PERIOD_MICROS;
@@ -15,15 +16,24 @@ use super::payload::{public_file, public_folder};
 use super::{ContainerSpec, read_only};
 
 const CPUS: &str = "/sys/devices/system/cpu";
+const LISTS: [&str; 2] = ["possible", "present"];
+
+/// What is in [`CPUS`] on the containers' host. A sandbox is shown that: allocators size tables by
+/// it, and index those by the real processor.
+#[derive(Clone, Default, Deserialize)]
+pub(super) struct Processors {
+    lists: Vec<(String, String)>,
+    folders: Vec<String>,
+}
 
 /// What shows them in a container whose runtime's own interpreter is `python`.
 pub(super) fn mounts(
     dir: &DaemonDir,
     spec: &ContainerSpec,
-    python: &str,
+    (python, processors): (&str, &Processors),
     is_nested: bool,
 ) -> Result<Vec<Mount>> {
-    let folder = prepare(dir, spec, spec.python.as_deref().unwrap_or(python))
+    let folder = prepare(dir, spec, spec.python.as_deref().unwrap_or(python), processors)
         .context("cannot write a container's system files")?;
     let mut mounts = vec![read_only(&folder, paths::SYSTEM)];
     if !is_nested {
@@ -34,7 +44,12 @@ pub(super) fn mounts(
     Ok(mounts)
 }
 
-fn prepare(dir: &DaemonDir, spec: &ContainerSpec, python: &str) -> io::Result<PathBuf> {
+fn prepare(
+    dir: &DaemonDir,
+    spec: &ContainerSpec,
+    python: &str,
+    processors: &Processors,
+) -> io::Result<PathBuf> {
     let key = format!("{} {} {python}", spec.limits.millicpus, spec.memory_bytes);
     let folder = dir.path(format!("run/system-{}", hex::encode(&Sha256::digest(key)[..8])));
     if folder.exists() {
@@ -43,7 +58,7 @@ fn prepare(dir: &DaemonDir, spec: &ContainerSpec, python: &str) -> io::Result<Pa
     let draft = tempfile::tempdir_in(dir.path("run"))?;
     write_commands(draft.path(), python)?;
     write_limits(draft.path(), spec)?;
-    copy_processor_numbers(draft.path())?;
+    processors.write(draft.path())?;
     match fs::rename(&draft, &folder) {
         // Another container's start may have been quicker.
         Err(error) if !folder.exists() => Err(error),
@@ -86,18 +101,28 @@ fn write_limits(root: &Path, spec: &ContainerSpec) -> io::Result<()> {
     Ok(())
 }
 
-/// These stay the host's: allocators size tables by them, and index those by the real processor.
-fn copy_processor_numbers(root: &Path) -> io::Result<()> {
-    let folder = make_folder(root, CPUS)?;
-    // Older C libraries count the folders, so there must be one even where the host shows none.
-    public_folder(&folder.join("cpu0"))?;
-    for entry in fs::read_dir(CPUS).into_iter().flatten().flatten() {
-        let name = entry.file_name().to_string_lossy().into_owned();
-        if name == "possible" || name == "present" {
-            public_file(&folder.join(name), &fs::read(entry.path())?, 0o444)?;
-        } else if name.strip_prefix("cpu").is_some_and(|number| number.parse::<u32>().is_ok()) {
-            public_folder(&folder.join(name))?;
+impl Processors {
+    pub(super) fn of_this_host() -> Self {
+        let list = |name: &str| {
+            Some((name.to_owned(), fs::read_to_string(Path::new(CPUS).join(name)).ok()?))
+        };
+        let names = fs::read_dir(CPUS).into_iter().flatten().flatten().map(|it| it.file_name());
+        Self {
+            lists: LISTS.into_iter().filter_map(list).collect(),
+            folders: names.filter_map(|name| name.into_string().ok()).collect(),
         }
     }
-    Ok(())
+
+    fn write(&self, root: &Path) -> io::Result<()> {
+        let folder = make_folder(root, CPUS)?;
+        // Older C libraries count the folders, so there must be one even where the host shows none.
+        public_folder(&folder.join("cpu0"))?;
+        for name in &self.folders {
+            if name.strip_prefix("cpu").is_some_and(|number| number.parse::<u32>().is_ok()) {
+                public_folder(&folder.join(name))?;
+            }
+        }
+        let mut lists = self.lists.iter().filter(|(name, _)| LISTS.contains(&name.as_str()));
+        lists.try_for_each(|(name, text)| public_file(&folder.join(name), text.as_bytes(), 0o444))
+    }
 }

@@ -1,5 +1,6 @@
 //! A running container, as the daemon talks to it. Nothing that comes out of one is trusted.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -16,13 +17,12 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use super::conversation::{Conversation, Fault};
-use crate::egress;
+use crate::egress::{self, Network};
 use crate::runtime::{
     CgroupLimits, ContainerHandle, ContainerSpec, Launched, Lifeline, Location, Runtime,
     SandboxCgroups, SandboxLimits, WorkspaceDisk,
 };
 use crate::telemetry::Incidents;
-use crate::types::AllowList;
 
 /// What the container's hard limit adds for the agent, the template and the kernel's own use. The
 /// agent holds a sandbox to its exact limit; the hard limit stops one that grows between two samples.
@@ -35,7 +35,7 @@ pub struct Container {
     pub(super) incidents: Arc<Incidents>,
     handle: Box<dyn ContainerHandle>,
     link: Link<ToAgent, FromAgent>,
-    pub(super) lifeline: Lifeline,
+    pub(super) lifeline: Option<Lifeline>,
     pub(super) stored: StoredContainer,
     /// Whether it is for the next daemon to destroy.
     pub(super) is_handed_over: AtomicBool,
@@ -54,6 +54,9 @@ pub struct StoredContainer {
     /// The memory that it uses with no sandbox in it, by its agent's account.
     baseline_bytes: u64,
     pub(super) has_freezer: bool,
+    /// Whether its sandboxes trust the proxy's authority.
+    #[serde(default)]
+    pub(super) has_secrets: bool,
     /// What a sandbox may use unless its request says otherwise, with emberd's own processes.
     usual: CgroupLimits,
 }
@@ -74,6 +77,7 @@ impl Container {
             if spec.has_disk { Some(WorkspaceDisk::create(&folder, bytes).await?) } else { None };
         let cgroups = SandboxCgroups::open(runtime, spec)?;
         let mut spec = spec.clone();
+        spec.mounts.extend(spec.network.mount());
         spec.mounts.extend(disk.as_ref().map(WorkspaceDisk::mount));
         spec.mounts.extend(cgroups.iter().flat_map(|cgroups| cgroups.mounts()));
         let started = Self::launch(runtime, &spec, cgroups.clone()).await;
@@ -105,6 +109,7 @@ impl Container {
             python_version: greeting.python_version,
             baseline_bytes: greeting.baseline_bytes,
             has_freezer: setup.has_cgroup,
+            has_secrets: spec.network.secrets.is_some(),
             usual: CgroupLimits { memory_bytes: spec.memory_bytes, processes },
         };
         let container = Self::new(stored, handle, (link, lifeline), spec.network.clone());
@@ -120,8 +125,8 @@ impl Container {
     pub(super) fn new(
         stored: StoredContainer,
         handle: Box<dyn ContainerHandle>,
-        (link, lifeline): (UnixStream, Lifeline),
-        network: AllowList,
+        (link, lifeline): (UnixStream, Option<Lifeline>),
+        network: Network,
     ) -> Self {
         let (reader, writer) = link.into_split();
         let (link, mut incoming) = Link::spawn(Side::Daemon, reader, writer);
@@ -135,7 +140,7 @@ impl Container {
             {
                 tokio::spawn(cgroups.admit_runners(member, channel));
             }
-            egress::serve(&network, incoming, denials);
+            egress::serve(network, incoming, denials);
         });
         let (is_handed_over, hard_limits, sandboxes) = Default::default();
         Self {
@@ -253,6 +258,12 @@ impl Container {
 
     pub async fn set_paused(&self, paused: bool) -> Result<(), Failure> {
         self.handle.set_paused(paused).await.map_err(Failure::internal)
+    }
+
+    pub(super) async fn update(&self, source: &Path) -> Result<(), Failure> {
+        let updated = self.handle.update(source).await;
+        updated
+            .map_err(|why| Failure::unavailable(why.context("cannot copy packages to the engine")))
     }
 
     /// Completes when the agent is gone.

@@ -44,6 +44,11 @@ pub enum Taint {
 pub(super) struct InProgress<'a>(Option<&'a Sandbox>);
 
 impl Sandbox {
+    /// See [`ContainerHandle::update`](crate::runtime::ContainerHandle::update).
+    pub async fn update_mount(&self, source: &std::path::Path) -> Result<(), Failure> {
+        self.container.update(source).await
+    }
+
     /// Takes the spare that the container's start, or its last recycling, has left.
     pub fn take(container: &Arc<Container>) -> Self {
         Self::new(container, container.take_spare())

@@ -16,8 +16,8 @@ use tokio::time::{Instant, timeout};
 use super::container::{Container, ORDER_TIME, StoredContainer};
 use super::conversation::Fault;
 use super::handle::Sandbox;
+use crate::egress::Network;
 use crate::runtime::{ContainerHandle, Lifeline};
-use crate::types::AllowList;
 
 /// Thawing is repeated, since an engine may yet carry out a dead daemon's last request to pause.
 const THAW_INTERVAL: Duration = Duration::from_secs(1);
@@ -66,7 +66,8 @@ impl WaitingContainer {
     }
 
     /// Lets the `kept` sandboxes run again, and destroys any others.
-    pub async fn resume(mut self, kept: &[SandboxId], network: AllowList) -> Result<Container> {
+    pub async fn resume(mut self, kept: &[SandboxId], mut network: Network) -> Result<Container> {
+        network.secrets.take_if(|_| !self.stored.has_secrets);
         let mut others = self.hello.sandboxes;
         others.retain(|id| !kept.contains(id));
         if let Some(cgroups) = &self.stored.location.sandbox_cgroups {
@@ -74,7 +75,7 @@ impl WaitingContainer {
         }
         codec::write(&mut self.link, &Order::Resume).await?;
         let container =
-            Container::new(self.stored, self.handle, (self.link, self.lifeline), network);
+            Container::new(self.stored, self.handle, (self.link, Some(self.lifeline)), network);
         for id in others {
             container.put_back(id, true);
         }
@@ -137,8 +138,8 @@ impl Sandbox {
         &self.container.stored
     }
 
-    pub fn lifeline(&self) -> &Lifeline {
-        &self.container.lifeline
+    pub fn lifeline(&self) -> Option<&Lifeline> {
+        self.container.lifeline.as_ref()
     }
 
     /// Keeps this daemon from destroying its container.

@@ -8,11 +8,11 @@ use emberd_proto::link::ContainerLimits;
 use parking_lot::Mutex;
 
 use crate::config::{Folder, Profile, Workspace};
+use crate::egress::Network;
 use crate::environments::{Environment, EnvironmentMounts, Environments};
 use crate::runtime::{ContainerSpec, Runtime};
 use crate::sandbox::{Container, Sandbox};
 use crate::scheduler::pool::Lifecycle;
-use crate::types::AllowList;
 
 pub(super) struct Factory {
     runtime: Arc<dyn Runtime>,
@@ -45,7 +45,7 @@ pub(super) fn bare_spec(profile: &Profile, recycles: bool) -> ContainerSpec {
         env: Vec::new(),
         python: profile.python.as_ref().map(|own| own.executable.clone()),
         mounts: profile.python.iter().flat_map(|own| own.closure.clone()).collect(),
-        network: AllowList::default(),
+        network: Network::default(),
         limits: ContainerLimits {
             millicpus: limits.millicpus,
             processes: limits.processes,
@@ -56,12 +56,12 @@ pub(super) fn bare_spec(profile: &Profile, recycles: bool) -> ContainerSpec {
     }
 }
 
-pub(super) fn spec(profile: &Profile, recycles: bool) -> ContainerSpec {
+pub(super) fn spec(profile: &Profile, network: Network, recycles: bool) -> ContainerSpec {
     let mut spec = bare_spec(profile, recycles);
     spec.preload.clone_from(&profile.preload);
     spec.mounts.extend(profile.grants.folders.iter().map(Folder::mount));
     spec.has_disk = profile.workspace == Workspace::Disk;
-    spec.network = profile.grants.network.clone();
+    spec.network = network;
     spec
 }
 

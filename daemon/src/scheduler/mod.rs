@@ -6,6 +6,7 @@
 mod admission;
 mod factory;
 mod lease;
+mod networks;
 pub mod pool;
 mod pools;
 mod quota;

@@ -12,6 +12,7 @@ use tokio::sync::mpsc;
 
 use super::factory::{self, Factory, PooledContainer};
 use super::lease::{Lease, ProfilePool, Source};
+use super::networks::Networks;
 use super::pool::{Lifecycle, Pool, Shape};
 use super::taken_over::TakenOver;
 use crate::config::{Profile, Reuse, Settings, Workspace};
@@ -23,6 +24,7 @@ use crate::types::{Owner, Requirements};
 pub struct Pools {
     runtime: Arc<dyn Runtime>,
     pub environments: Arc<Environments>,
+    pub networks: Networks,
     shape: Shape,
     python_version: String,
     /// Each profile's Python.
@@ -68,8 +70,18 @@ impl Pools {
         let profile = settings.profile_named(None)?;
         let environments = Environments::open(&settings.packages)?;
         let capacity = if settings.reuse == Some(Reuse::Share) { capacity(settings) } else { 1 };
-        let probed = probe(&runtime, &environments, profile, settings.reuse, capacity).await;
-        let (recycles, first) = match probed {
+        let networks = Networks::new(settings);
+        let probed = async {
+            settings.profiles.values().try_for_each(|it| check_possible(&*runtime, it))?;
+            let spec = if can_be_probed(profile) {
+                factory::spec(profile, networks.of(profile)?, false)
+            } else {
+                factory::bare_spec(profile, false)
+            };
+            probe(&runtime, &environments, &ContainerSpec { capacity, ..spec }, settings.reuse)
+                .await
+        };
+        let (recycles, first) = match probed.await {
             Ok(probed) => probed,
             Err(failure) => {
                 sweep(&*runtime, kept).await;
@@ -92,6 +104,7 @@ impl Pools {
             taken_over: TakenOver::default(),
             runtime,
             environments,
+            networks,
             shape,
         };
         if can_be_probed(profile) {
@@ -170,7 +183,7 @@ impl Pools {
     pub async fn try_out(&self, profile: &Profile) -> Result<(), Failure> {
         let (unheard, _) = mpsc::channel(1);
         let base = self.base(profile, &unheard).await?;
-        self.factory(profile, base).start().await?.container.destroy().await;
+        self.factory(profile, base)?.start().await?.container.destroy().await;
         Ok(())
     }
 
@@ -201,10 +214,16 @@ impl Pools {
         }
     }
 
-    fn factory(&self, profile: &Profile, base: Option<Arc<Environment>>) -> Factory {
+    fn factory(
+        &self,
+        profile: &Profile,
+        base: Option<Arc<Environment>>,
+    ) -> Result<Factory, Failure> {
         let Shape { recycles, capacity, .. } = self.shape_for(profile);
-        let spec = ContainerSpec { capacity, ..factory::spec(profile, recycles) };
-        Factory::new(self.runtime.clone(), self.environments.clone(), spec, base)
+        check_possible(&*self.runtime, profile)?;
+        let spec = factory::spec(profile, self.networks.of(profile)?, recycles);
+        let spec = ContainerSpec { capacity, ..spec };
+        Ok(Factory::new(self.runtime.clone(), self.environments.clone(), spec, base))
     }
 
     fn open(
@@ -213,10 +232,10 @@ impl Pools {
         base: Option<Arc<Environment>>,
         first: Option<PooledContainer>,
     ) -> Result<Arc<Pool<Factory>>, Failure> {
+        let factory = self.factory(profile, base.clone())?;
         let mut pools = self.by_profile.lock();
         let pools = pools.as_mut().ok_or_else(stopping)?;
         let pool = find(pools, profile).unwrap_or_else(|| {
-            let factory = self.factory(profile, base.clone());
             let pool =
                 Arc::new(Pool::new(profile.name.clone(), factory, self.shape_for(profile), first));
             // It goes ahead of any older pool of the same name.
@@ -247,6 +266,10 @@ impl Pools {
     /// The runtime's name, and the version of its own Python.
     pub fn runtime_and_python(&self) -> (&str, &str) {
         (self.runtime.name(), &self.python_version)
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.runtime.is_remote()
     }
 
     pub async fn engine_answers(&self) -> Option<bool> {
@@ -287,6 +310,22 @@ async fn sweep(runtime: &dyn Runtime, kept: &[Location]) {
     }
 }
 
+/// A copy of a folder would go out of date, and what a sandbox wrote to it would be lost.
+fn check_possible(runtime: &dyn Runtime, profile: &Profile) -> Result<(), Failure> {
+    let setting = match (&profile.grants.folders[..], profile.workspace) {
+        _ if !runtime.is_remote() => return Ok(()),
+        ([], Workspace::Memory) => return Ok(()),
+        ([], Workspace::Disk) => "`workspace = \"disk\"`",
+        _ => "`folders`",
+    };
+    let why = format!(
+        "the profile {} has {setting}, and the engine cannot see the daemon's files",
+        profile.name
+    );
+    Err(Failure::invalid(why)
+        .with_hint("send files with each request, or run the daemon on the engine's host"))
+}
+
 /// Preloads cannot be tried without their packages, and a container with a disk is never recycled.
 fn can_be_probed(profile: &Profile) -> bool {
     profile.packages.is_empty() && profile.workspace == Workspace::Memory
@@ -296,13 +335,11 @@ fn can_be_probed(profile: &Profile) -> bool {
 async fn probe(
     runtime: &Arc<dyn Runtime>,
     environments: &Arc<Environments>,
-    profile: &Profile,
+    spec: &ContainerSpec,
     reuse: Option<Reuse>,
-    capacity: u32,
 ) -> Result<(bool, PooledContainer), Failure> {
-    let spec = if can_be_probed(profile) { factory::spec } else { factory::bare_spec };
     let start = async |recycles| {
-        let spec = ContainerSpec { capacity, ..spec(profile, recycles) };
+        let spec = ContainerSpec { recycles, ..spec.clone() };
         Factory::new(runtime.clone(), environments.clone(), spec, None).start().await
     };
     let recycles = reuse != Some(Reuse::Never);

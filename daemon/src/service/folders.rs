@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use emberd_proto::api::Failure;
 
-use crate::config::{Folder, Settings, real};
+use crate::config::{Folder, SecretGrant, Settings, real};
 
 /// How many of a folder's entries are looked at, nearest first.
 const MOST_INSPECTED: usize = 100_000;
@@ -15,7 +15,11 @@ const KERNEL_FOLDERS: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 /// Checks each profile's folders, and replaces their sources by the real paths that were checked.
 /// Sandboxes may still have the `earlier` ones. Returns all that they may have from now on.
-pub(super) fn vet(settings: &mut Settings, earlier: &[Folder]) -> Result<Vec<Folder>, Failure> {
+pub(super) fn vet(
+    settings: &mut Settings,
+    earlier: &[Folder],
+    secret_files: &[PathBuf],
+) -> Result<Vec<Folder>, Failure> {
     let all = settings.profiles.values().flat_map(|profile| &profile.grants.folders).chain(earlier);
     let writable: Vec<_> = all.filter(|it| it.writable).map(|it| real(&it.source)).collect();
     let private = [
@@ -24,6 +28,15 @@ pub(super) fn vet(settings: &mut Settings, earlier: &[Folder]) -> Result<Vec<Fol
         ("the audit log", real(&settings.audit.file)),
         ("the package store", real(&settings.packages.store)),
     ];
+    let all = settings.profiles.values().flat_map(|profile| &profile.grants.folders).chain(earlier);
+    for source in all.map(|folder| real(&folder.source)) {
+        if let Some(file) = secret_files.iter().find(|file| file.starts_with(&source)) {
+            let (file, source) = (file.display(), source.display());
+            return Err(Failure::invalid(format!(
+                "{file} holds a secret, and sandboxes are granted {source}"
+            )));
+        }
+    }
     for Folder { source, .. } in earlier {
         check_way(source, &writable).map_err(|why| {
             Failure::invalid(why.context(format!("{} has been granted", source.display())))
@@ -42,6 +55,15 @@ pub(super) fn vet(settings: &mut Settings, earlier: &[Folder]) -> Result<Vec<Fol
         }
     }
     Ok(granted)
+}
+
+/// Where the listener's key and the secrets are read from: each file, and the link that may lead to it.
+pub(super) fn secret_files(settings: &Settings) -> Vec<PathBuf> {
+    let secrets = settings.profiles.values().flat_map(|profile| &profile.grants.secrets);
+    let key = settings.certificate.iter().map(|files| files.key.as_path());
+    let files = secrets.filter_map(SecretGrant::file).chain(key);
+    let as_named = |file: &Path| Some(real(file.parent()?).join(file.file_name()?));
+    files.flat_map(|file| [Some(real(file)), as_named(file)]).flatten().collect()
 }
 
 fn check(folder: &Folder, private: &[(&str, PathBuf)], writable: &[PathBuf]) -> Result<PathBuf> {

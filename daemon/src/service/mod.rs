@@ -13,6 +13,7 @@ mod packages;
 mod record;
 mod reload;
 mod runs;
+mod secrets;
 mod sessions;
 mod tools;
 mod validation;
@@ -67,14 +68,17 @@ impl Service {
     /// removes its other containers.
     pub async fn start(mut settings: Settings) -> Result<Arc<Self>, Failure> {
         let written = settings.profiles.clone();
+        secrets::check(&settings)?;
         // First, since any sandboxes of an earlier daemon are frozen once it is open.
         let (store, mut found) = sessions::Store::open(&settings).await?;
-        let granted = folders::vet(&mut settings, &[])?;
+        let secret_files = folders::secret_files(&settings);
+        let granted = folders::vet(&mut settings, &[], &secret_files)?;
         for session in &mut found {
             session.keep_from(&granted);
         }
         let kept: Vec<_> = found.iter().filter_map(sessions::Found::location).collect();
         let runtime = runtime::open(&settings, &kept).await?;
+        packages::trust_ca_file(&mut settings)?;
         spool::use_folder(settings.state_dir.clone());
         runtime::nix::realise_all(&mut settings).await?;
         let pools = Pools::start(runtime, &settings, &kept).await?;

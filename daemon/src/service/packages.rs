@@ -8,8 +8,9 @@ use tokio::sync::mpsc;
 
 use super::Service;
 use super::sessions::SessionUse;
-use crate::config::Profile;
+use crate::config::{Profile, Settings};
 use crate::environments::{Environment, InlineMetadata};
+use crate::runtime;
 use crate::types::Requirements;
 
 /// How long sessions do without the `data` profile before it is tried again.
@@ -181,4 +182,16 @@ fn summary(
          interpreter restarts. To restart it, run `%restart`: files and packages \
          stay, and variables are lost."
     )
+}
+
+/// Has the index checked by `ca_file` too, unless it has roots of its own. uv takes only one file.
+pub(super) fn trust_ca_file(settings: &mut Settings) -> Result<(), Failure> {
+    if settings.trust.ca_file.is_none() {
+        return Ok(());
+    }
+    let roots = settings.trust.bundle().map_err(Failure::invalid)?;
+    let file = runtime::daemon_folder(settings).join("run/roots.pem");
+    runtime::public_file(&file, roots.as_bytes(), 0o444).map_err(Failure::unavailable)?;
+    settings.packages.ca_bundle.get_or_insert(file);
+    Ok(())
 }

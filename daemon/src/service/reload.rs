@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use emberd_proto::api::Failure;
 
-use super::{Service, folders};
+use super::{Service, folders, secrets};
 use crate::config::{Folder, Profile, Settings};
 use crate::{runtime, telemetry};
 
@@ -70,9 +70,10 @@ impl Service {
         }
         // Only changed profiles are checked again. Otherwise a folder that has gone bad would block
         // the reload that withdraws a leaked key.
-        let written = new.profiles.clone();
+        let (written, secret_files) = (new.profiles.clone(), folders::secret_files(&new));
         new.profiles.retain(|name, profile| history.written.get(name) != Some(profile));
-        let granted = folders::vet(&mut new, &history.granted)?;
+        secrets::check(&new)?;
+        let granted = folders::vet(&mut new, &history.granted, &secret_files)?;
         runtime::nix::realise_changed(&mut new).await?;
         for profile in new.profiles.values() {
             let is_wanted = self.pools.is_open(&profile.name)

@@ -14,6 +14,7 @@ use super::outbox::Sink;
 use super::post::Endpoint;
 use super::{Ending, Record};
 use crate::config::{AlertSettings, Secret};
+use crate::tls::Trust;
 use crate::types::timestamp;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -168,8 +169,8 @@ impl Alert {
 impl Webhook {
     pub(super) const WEIGHT: usize = 4096;
 
-    pub(super) fn new(url: &Secret) -> Self {
-        Self(Endpoint::new(url.expose().into()))
+    pub(super) fn new(url: &Secret, trust: &Trust) -> anyhow::Result<Self> {
+        Endpoint::new(url.expose().into(), trust).map(Self)
     }
 }
 

@@ -124,7 +124,7 @@ pub fn render() -> String {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
     let resident = resident.and_then(|kibibytes| kibibytes.trim().parse::<u64>().ok());
-    let open = fs::read_dir("/proc/self/fd").map(|entries| entries.count() as u64);
+    let open = fs::read_dir(crate::platform::OWN_DESCRIPTORS).map(|entries| entries.count() as u64);
     for (name, value) in [
         ("process_resident_memory_bytes", resident.map(|kibibytes| kibibytes << 10)),
         ("process_open_fds", open.ok()),

@@ -55,11 +55,15 @@ pub fn watch(settings: &Settings) -> Result<TelemetryGuard> {
     ensure!(TELEMETRY.get().is_none(), "this process has a daemon already");
     metrics::install()?;
     let log = (audit.mode != AuditMode::Off).then(|| Audit::open(audit)).transpose()?;
+    let traces =
+        traces.endpoint.as_ref().map(|url| Traces::new(url, &settings.trust)).transpose()?;
+    let webhook =
+        alerts.webhook.as_ref().map(|url| Webhook::new(url, &settings.trust)).transpose()?;
     let watch = TELEMETRY.get_or_init(|| Telemetry {
         audit: log.map(Outbox::start),
         audit_settings: audit.clone(),
-        traces: Traces::new(traces).map(Outbox::start),
-        webhook: alerts.webhook.as_ref().map(|url| Outbox::start(Webhook::new(url))),
+        traces: traces.map(Outbox::start),
+        webhook: webhook.map(Outbox::start),
         alerts: Alerts::new(alerts),
     });
     note("start", json!({"emberd": env!("CARGO_PKG_VERSION")}));

@@ -6,6 +6,8 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 use ureq::Agent;
 
+use crate::tls::Trust;
+
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Endpoint {
@@ -15,10 +17,10 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn new(url: String) -> Self {
+    pub(super) fn new(url: String, trust: &Trust) -> Result<Self> {
         let config = Agent::config_builder().timeout_global(Some(TIMEOUT));
         let config = config.proxy(None).max_redirects(0).http_status_as_error(false);
-        Self { agent: config.build().into(), url }
+        Ok(Self { agent: config.tls_config(trust.for_ureq()?).build().into(), url })
     }
 
     pub(super) fn post(&self, body: &Value) -> Result<()> {

@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use super::outbox::Sink;
 use super::post::Endpoint;
 use super::{Ending, Record};
-use crate::config::TraceSettings;
+use crate::config::Secret;
+use crate::tls::Trust;
 
 // OTLP's `SpanKind` and `StatusCode`.
 const INTERNAL: u8 = 1;
@@ -44,10 +45,10 @@ impl TraceParent {
 }
 
 impl Traces {
-    pub(super) fn new(settings: &TraceSettings) -> Option<Self> {
-        let base = settings.endpoint.as_ref()?.expose().trim_end_matches('/');
+    pub(super) fn new(endpoint: &Secret, trust: &Trust) -> anyhow::Result<Self> {
+        let base = endpoint.expose().trim_end_matches('/');
         let base = base.strip_suffix("/v1/traces").unwrap_or(base);
-        Some(Self(Endpoint::new(format!("{base}/v1/traces"))))
+        Endpoint::new(format!("{base}/v1/traces"), trust).map(Self)
     }
 }
 

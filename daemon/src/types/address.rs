@@ -54,6 +54,10 @@ const SPECIAL: [(Block, &str); 24] = [
 ];
 
 impl Block {
+    pub(crate) fn is_one_address(self) -> bool {
+        self.prefix == 128
+    }
+
     /// The range of `prefix` bits at `first`, which must be where it starts.
     pub(crate) fn new(first: IpAddr, prefix: u32) -> Option<Self> {
         let prefix = if first.is_ipv4() { prefix.checked_add(96)? } else { prefix };

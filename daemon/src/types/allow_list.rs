@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use super::address::{self, Block};
 
-const WEB_PORTS: [u16; 2] = [80, 443];
+const HTTP_PORT: u16 = 80;
+const HTTPS_PORT: u16 = 443;
 const LONGEST_NAME: usize = 253;
 
 /// What a profile's sandboxes may reach. The default allows nothing, and has no proxy.
@@ -107,11 +108,42 @@ impl AllowList {
 
     fn on_port(&self, port: u16) -> impl Iterator<Item = &Hosts> {
         let has_port = move |rule: &&Rule| match rule.ports {
-            Ports::Web => WEB_PORTS.contains(&port),
+            Ports::Web => [HTTP_PORT, HTTPS_PORT].contains(&port),
             Ports::One(only) => only == port,
             Ports::Any => true,
         };
         self.rules.iter().filter(has_port).map(|rule| &rule.hosts)
+    }
+}
+
+impl Rule {
+    /// Whether it names its hosts, as `*` and a range do not.
+    pub fn is_specific(&self) -> bool {
+        match &self.hosts {
+            Hosts::Any => false,
+            Hosts::Name(_) | Hosts::Below(_) => true,
+            Hosts::Addresses(block) => block.is_one_address(),
+        }
+    }
+
+    /// Whether a TLS connection `to` there is to one of its hosts. With no port, any but HTTP's is.
+    pub fn covers_tls(&self, to: &Destination) -> bool {
+        let has_port = match self.ports {
+            Ports::One(only) => only == to.port,
+            Ports::Web | Ports::Any => to.port != HTTP_PORT,
+        };
+        has_port && self.covers(&to.host)
+    }
+
+    pub fn covers(&self, host: &Host) -> bool {
+        self.hosts.include(host)
+    }
+
+    /// The same, but that with no port it allows only HTTPS's.
+    #[must_use]
+    pub fn for_tls(&self) -> Self {
+        let ports = if self.ports == Ports::Web { Ports::One(HTTPS_PORT) } else { self.ports };
+        Self { hosts: self.hosts.clone(), ports }
     }
 }
 
@@ -213,6 +245,15 @@ impl fmt::Display for Rule {
             Ports::Web => Ok(()),
             Ports::One(port) => write!(formatter, ":{port}"),
             Ports::Any => write!(formatter, ":*"),
+        }
+    }
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Name(name) => name.fmt(formatter),
+            Self::Address(address) => address.fmt(formatter),
         }
     }
 }

@@ -187,5 +187,7 @@ records! {
         network: Vec<String>,
         /// The host's folders that it sees.
         folders: Vec<String>,
+        /// Each variable that stands for a secret, with the hosts that it works for.
+        secrets: Vec<String>,
     }
 }

@@ -47,6 +47,8 @@ records! {
         http_address: Option<String>,
         /// How many runs a batch does well to have under way.
         batch_width: u32,
+        /// Whether `http_address` speaks HTTPS.
+        has_tls: bool,
     }
 
     /// The containers of one profile.

@@ -13,3 +13,6 @@ pub mod tunnel;
 
 pub use messages::*;
 pub use mux::{Channel, Incoming, Link, LinkError, Receiver, Sender, Side};
+
+/// The agent's argument, in the place of a socket's path, where the link is its stdin and stdout.
+pub const STDIO_LINK: &str = "-";

@@ -121,7 +121,7 @@ impl Drop for Scene {
 }
 
 /// The folder with the packages of `tests/requirements.txt`.
-fn test_packages() -> PathBuf {
+pub(super) fn test_packages() -> PathBuf {
     let venv = env::var_os("TEST_VENV").expect("scripts/test sets TEST_VENV");
     let code = "import sysconfig; print(sysconfig.get_path('purelib'), end='')";
     Exited::of(Command::new(Path::new(&venv).join("bin/python")).args(["-c", code]), b"")

@@ -46,7 +46,7 @@ fn a_wrong_key_or_url_is_explained() {
     let wrong_key = client("nil").cli(["status", "--url", &url]);
     assert!(wrong_key.failed(125).contains("hint: set EMBERD_API_KEY"), "{wrong_key}");
     let tls = client("secret-red").cli(["status", "--url", &url.replace("http", "https")]);
-    assert!(tls.failed(125).contains("through a tunnel"), "{tls}");
+    assert!(tls.failed(125).contains("does not speak TLS on that port"), "{tls}");
     let wrong_path = client("secret-red").cli(["status", "--url", &format!("{url}/nil")]);
     assert!(wrong_path.failed(125).contains("there is no route /nil/"), "{wrong_path}");
 }

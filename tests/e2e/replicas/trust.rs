@@ -67,6 +67,26 @@ fn only_a_fresh_proof_of_the_secret_for_this_address_is_answered() {
     }
 }
 
+#[test]
+fn a_replica_that_offers_tls_gets_nothing_in_the_clear() {
+    let address = shared().0.address(0);
+    let ours: [u8; 16] = *b"\x02TLS13\x80\0\x80-------";
+    let mut stream = TcpStream::connect(address).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.write_all(&[b"EMBRPEE\x01", &ours[..]].concat()).unwrap();
+    let mut theirs = [0; 16];
+    stream.read_exact(&mut theirs).unwrap();
+    let mac = Hmac::<Sha256>::new_from_slice(ReplicaSet::SECRET.as_bytes()).unwrap();
+    let terms = format!("dialler {} {}", address.ip(), address.port());
+    let proof = mac.chain_update(ours).chain_update(theirs).chain_update(terms).finalize();
+    let find = ToPeer::Find { owner: "keys.red".into(), sought: Sought::Tether(1) };
+    stream.write_all(&[&proof.into_bytes()[..], &codec::encode(&find).unwrap()].concat()).unwrap();
+    let mut answer = [0; 35];
+    stream.read_exact(&mut answer).unwrap();
+    assert_ne!(answer[..32], [0; 32], "the proof was refused");
+    assert_eq!(answer[32..], [0x15, 3, 3], "it is no TLS alert");
+}
+
 /// As a replica would ask whose view of the set is out of date.
 #[test]
 fn a_replica_declines_to_make_a_session_that_another_has() {

@@ -10,6 +10,7 @@ use axum::extract::Request;
 use axum::{Router, middleware};
 use emberd_proto::api::Failure;
 use futures_util::TryFutureExt;
+use hyper::StatusCode;
 use hyper::server::conn::http1;
 use hyper::service::{Service as _, service_fn};
 use hyper::upgrade::Upgraded;
@@ -61,11 +62,17 @@ pub fn keep_alive(socket: &impl AsFd) -> io::Result<()> {
 
 /// Refuses a client without waiting for it: a new connection has room for these few bytes.
 pub fn refuse(stream: TcpStream, failure: Failure) {
-    let body = serde_json::to_string(&ErrorBody::from(failure)).expect("it is plain data");
-    let head = "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: 1\r\n\
-                content-type: application/json";
-    let response = format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+    let response = last_response(StatusCode::SERVICE_UNAVAILABLE, failure);
     let _ = stream.into_std().and_then(|mut stream| stream.write_all(response.as_bytes()));
+}
+
+/// A whole response, for a connection that no route will see.
+pub(super) fn last_response(status: StatusCode, failure: Failure) -> String {
+    let body = serde_json::to_string(&ErrorBody::from(failure)).expect("it is plain data");
+    let retry = if status.is_server_error() { "retry-after: 1\r\n" } else { "" };
+    let head =
+        format!("HTTP/1.1 {status}\r\nconnection: close\r\n{retry}content-type: application/json");
+    format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len())
 }
 
 impl Routes {

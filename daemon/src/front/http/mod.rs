@@ -17,8 +17,10 @@ mod routes;
 mod stream;
 mod table;
 mod timeouts;
+mod tls;
 mod transfer;
 
+pub use self::tls::{NEEDS_TLS, accept_tls};
 pub use authentication::Transport;
 pub use connection::{Routes, bind, keep_alive, refuse};
 pub use routes::frames::{FRAMES_PATH, FRAMES_PROTOCOL};

@@ -89,20 +89,21 @@ pub(super) fn fair_share<const N: usize>(mut lengths: [usize; N], mut total: usi
 
 /// What a sandbox of this profile has, and what it may do.
 pub(super) fn environment(profile: &ProfileInfo) -> String {
-    let ProfileInfo { python_version, packages, network, folders, .. } = profile;
+    let ProfileInfo { python_version, packages, network, folders, secrets, .. } = profile;
     let list = |items: &[String], some: &str, none: &str| {
         if items.is_empty() { none.to_owned() } else { format!("{some} {}", items.join(", ")) }
     };
     format!(
         "Python {python_version} with the standard library{}. Limits: {} of memory, {} of files in \
          /sandbox (the working directory), and {} s a call unless `timeout` asks for more (at most \
-         {} s). {}. {}.",
+         {} s). {}{}. {}.",
         list(packages, " and", " only"),
         Size(profile.memory_bytes),
         Size(profile.disk_bytes),
         profile.timeout.as_secs_f64(),
         profile.max_timeout.as_secs_f64(),
         list(network, "Code can reach only these hosts:", "Code has no network access"),
+        list(secrets, ". These environment variables work as credentials in HTTPS headers:", ""),
         list(folders, "Of the user's files it sees only", "It sees none of the user's files"),
     )
 }

@@ -70,7 +70,8 @@ impl Frames {
         let frames = FrameReader::new(reader);
         let inbound = Inbound { frames, version, owner: owner.clone(), stall, partial, memory };
         let (queue, writing) = (spool::Queue::new(owner), Bytes::new());
-        let outbound = Outbound { writer, version, queue, writing, stall: Stall::default() };
+        let outbound =
+            Outbound { writer, version, queue, writing, is_flushed: true, stall: Stall::default() };
         let frames = Self { inbound, outbound };
         let why = match greeted {
             Ok(Ok(_version)) => return Ok(frames),
@@ -198,6 +199,8 @@ pub(super) struct Outbound {
     queue: spool::Queue,
     /// What has been taken from the queue, and is still to be written.
     writing: Bytes,
+    /// TLS may hold back what it has taken.
+    is_flushed: bool,
     stall: Stall,
 }
 
@@ -209,7 +212,7 @@ impl Outbound {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.writing.is_empty() && self.queue.size() == 0
+        self.writing.is_empty() && self.queue.size() == 0 && self.is_flushed
     }
 
     pub(super) fn has_room(&self) -> bool {
@@ -221,8 +224,12 @@ impl Outbound {
         if self.writing.is_empty() {
             self.writing = self.queue.pop().transpose().or(Err(Hangup::Gone))?.unwrap_or_default();
         }
-        let written = self.stall.limit(self.writer.write_buf(&mut self.writing)).await;
-        written.and_then(Result::ok).map(drop).ok_or(Hangup::Gone)
+        let write = async {
+            self.is_flushed = false;
+            self.writer.write_buf(&mut self.writing).await?;
+            self.writer.flush().await.map(|()| self.is_flushed = true)
+        };
+        self.stall.limit(write).await.and_then(Result::ok).ok_or(Hangup::Gone)
     }
 }
 

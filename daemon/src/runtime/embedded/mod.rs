@@ -122,7 +122,12 @@ impl Embedded {
 
     async fn spawn(&self, spec: &ContainerSpec, memory_bytes: u64) -> Result<Launched> {
         let name = format!("{}-{}", self.dir.run_id, self.launched.fetch_add(1, Relaxed));
-        let system = system::mounts(&self.dir, spec, &self.interpreter.executable, true)?;
+        let system = system::mounts(
+            &self.dir,
+            spec,
+            (&self.interpreter.executable, &system::Processors::of_this_host()),
+            true,
+        )?;
         let ((link, their_link), (lifeline, their_lifeline)) =
             (UnixStream::pair()?, UnixStream::pair()?);
         link.set_nonblocking(true)?;
@@ -164,7 +169,7 @@ impl Embedded {
                 return Err(error);
             }
         }
-        Ok(Launched { handle: Box::new(handle), link, lifeline, setup, location })
+        Ok(Launched { handle: Box::new(handle), link, lifeline: Some(lifeline), setup, location })
     }
 }
 

@@ -7,22 +7,44 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use crate::config::RuntimeChoice;
+use crate::platform;
 
 pub(super) const SYSTEM_DOCKER: &str = "unix:///var/run/docker.sock";
-/// Docker Desktop's. Its containers are in a virtual machine, and cannot reach the daemon's sockets.
+/// Docker Desktop's, whose containers are in a virtual machine.
 const DESKTOP_CONTEXT: &str = "desktop-linux";
+
+/// The address of a Docker context.
+#[derive(Debug, PartialEq)]
+enum Context {
+    Local(String),
+    Remote(String),
+}
 
 /// The addresses to try for `choice`, in order.
 pub(super) fn candidates(choice: RuntimeChoice) -> Vec<String> {
-    let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
     if let Some(host) = variable("DOCKER_HOST") {
         return vec![host];
     }
-    let config = variable("DOCKER_CONFIG").map(PathBuf::from);
-    let config = config.or_else(|| Some(dirs::home_dir()?.join(".docker")));
-    let context = config.and_then(|config| of_context(&config, variable("DOCKER_CONTEXT")));
+    let context = config_folder().and_then(|it| of_context(&it, variable("DOCKER_CONTEXT")));
+    let (local, remote) = match context {
+        Some(Context::Local(host)) => (Some(host), None),
+        Some(Context::Remote(host)) => (None, Some(host)),
+        None => (None, None),
+    };
     let user_folder = dirs::runtime_dir().filter(|_| !nix::unistd::geteuid().is_root());
-    in_order(choice, context, user_folder.as_deref())
+    let mut all = in_order(choice, local, user_folder.as_deref());
+    // On Linux, `auto` would only pass it over.
+    all.extend(remote.filter(|_| choice == RuntimeChoice::Docker || !platform::IS_LINUX));
+    all
+}
+
+/// That of Docker's own client.
+pub(super) fn config_folder() -> Option<PathBuf> {
+    variable("DOCKER_CONFIG").map(PathBuf::from).or_else(|| Some(dirs::home_dir()?.join(".docker")))
+}
+
+fn variable(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 fn in_order(choice: RuntimeChoice, context: Option<String>, user: Option<&Path>) -> Vec<String> {
@@ -39,8 +61,8 @@ fn in_order(choice: RuntimeChoice, context: Option<String>, user: Option<&Path>)
     all.into_iter().filter_map(|(engine, host)| host.filter(|_| is_wanted(engine))).collect()
 }
 
-/// The address of the context that is `named`, or else current, if its engine is on this machine.
-fn of_context(config: &Path, named: Option<String>) -> Option<String> {
+/// The context that is `named`, or else current. One over TCP is left out: it has certificates of its own.
+fn of_context(config: &Path, named: Option<String>) -> Option<Context> {
     let read = |path: &str, pointer: &str| {
         let json: Value = serde_json::from_slice(&fs::read(config.join(path)).ok()?).ok()?;
         json.pointer(pointer)?.as_str().map(str::to_owned)
@@ -48,7 +70,11 @@ fn of_context(config: &Path, named: Option<String>) -> Option<String> {
     let name = named.or_else(|| read("config.json", "/currentContext"))?;
     let file = format!("contexts/meta/{}/meta.json", hex::encode(Sha256::digest(&name)));
     let host = read(&file, "/Endpoints/docker/Host")?;
-    (host.starts_with("unix://") && name != DESKTOP_CONTEXT).then_some(host)
+    match host.split_once("://")?.0 {
+        "unix" if name != DESKTOP_CONTEXT => Some(Context::Local(host)),
+        "unix" | "ssh" => Some(Context::Remote(host)),
+        _ => None,
+    }
 }
 
 #[cfg(test)]
@@ -65,7 +91,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_context_on_this_machine_is_followed() {
+    fn a_context_is_known_for_local_or_remote() {
         let config = tempfile::tempdir().unwrap();
         let contexts = [("near", "unix:///a"), ("far", "ssh://b"), (DESKTOP_CONTEXT, "unix:///c")];
         for (name, host) in contexts {
@@ -76,9 +102,11 @@ mod tests {
             fs::write(folder.join("meta.json"), meta.to_string()).unwrap();
         }
         fs::write(config.path().join("config.json"), r#"{"currentContext": "near"}"#).unwrap();
-        assert_eq!(of_context(config.path(), None).unwrap(), "unix:///a");
-        for name in ["far", DESKTOP_CONTEXT, "default"] {
-            assert_eq!(of_context(config.path(), Some(name.into())), None, "{name}");
+        assert_eq!(of_context(config.path(), None), Some(Context::Local("unix:///a".into())));
+        for (name, host) in &contexts[1..] {
+            let found = of_context(config.path(), Some((*name).into()));
+            assert_eq!(found, Some(Context::Remote((*host).into())));
         }
+        assert_eq!(of_context(config.path(), Some("default".into())), None);
     }
 }

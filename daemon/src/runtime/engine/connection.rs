@@ -13,11 +13,11 @@ use emberd_proto::api::Failure;
 use tokio::time::timeout;
 
 use super::podman::Podman;
-use super::{SOCKET_LABEL, addresses};
+use super::{SOCKET_LABEL, addresses, transport};
 use crate::config::RuntimeChoice;
 
-const ANSWER_TIME: Duration = Duration::from_secs(20);
-const REQUEST_SECONDS: u64 = 120;
+pub(super) const ANSWER_TIME: Duration = Duration::from_secs(20);
+pub(super) const REQUEST_SECONDS: u64 = 120;
 
 /// An engine that has answered.
 #[derive(Debug, Clone)]
@@ -51,7 +51,7 @@ pub(super) async fn reach(host: &str, choice: RuntimeChoice) -> Result<Connectio
     let socket = host.strip_prefix("unix://");
     let api = match socket {
         Some(socket) => Docker::connect_with_unix(socket, REQUEST_SECONDS, API_DEFAULT_VERSION)?,
-        None => Docker::connect_with_defaults()?,
+        None => transport::client(host)?,
     };
     let greet = async {
         let api = api.negotiate_version().await?;

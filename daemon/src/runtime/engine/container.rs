@@ -1,9 +1,6 @@
 //! One container in an engine.
 
-use std::fs::{self, File, Permissions};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -15,15 +12,18 @@ use bollard::query_parameters::{
     CreateContainerOptionsBuilder, LogsOptionsBuilder, RemoveContainerOptionsBuilder,
 };
 use emberd_proto::api::Failure;
+use emberd_proto::link::{STDIO_LINK, paths};
 use futures_util::StreamExt;
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
+use super::agent_socket::AgentSocket;
 use super::leftovers::Leftovers;
 use super::podman::Podman;
+use super::remote::{self, Attached, Copies, Stderr};
 use super::{Connection, Engine, connection, hardening, trial};
 use crate::config::RuntimeChoice;
-use crate::runtime::{CgroupLimits, ContainerHandle, ContainerSpec, Lifeline, Runtime};
+use crate::runtime::{CgroupLimits, ContainerHandle, ContainerSpec, Lifeline, Runtime, read_only};
 
 const PAUSE_ATTEMPTS: u32 = 5;
 const CONNECT_TIME: Duration = Duration::from_mins(1);
@@ -34,17 +34,33 @@ pub(super) struct EngineContainer {
     pub(super) id: String,
     is_gvisor: bool,
     leftovers: Leftovers,
+    /// These two are for a remote engine.
+    copies: Option<Copies>,
+    stderr: Option<Stderr>,
 }
 
-/// Makes and starts a container, and waits for its agent to connect.
+/// An agent's link and, in a local engine, its lifeline.
+type Connections = (UnixStream, Option<Lifeline>);
+
+/// Makes and starts a container, and connects to its agent.
 pub(super) async fn start(
     engine: &Engine,
     spec: &ContainerSpec,
     memory_bytes: u64,
-) -> Result<(EngineContainer, (UnixStream, Lifeline)), Failure> {
-    let socket = AgentSocket::open(&engine.dir.links()).map_err(Failure::unavailable)?;
-    let request = hardening::request(engine, spec, memory_bytes, &socket.path)
-        .map_err(Failure::unavailable)?;
+) -> Result<(EngineContainer, Connections), Failure> {
+    let mut mounts = hardening::mounts(engine, spec).map_err(Failure::unavailable)?;
+    let (mut socket, mut copies) = (None, None);
+    if let Some(volume) = &engine.volume {
+        copies = Some(volume.provide(&mut mounts).await.map_err(|why| explain(engine, &why))?);
+    } else {
+        let opened = AgentSocket::open(&engine.dir.links()).map_err(Failure::unavailable)?;
+        mounts.push(read_only(&socket.insert(opened).path, paths::LINK));
+    }
+    let mut request = hardening::request(engine, spec, memory_bytes, mounts);
+    if socket.is_none() {
+        request.cmd = Some(vec![STDIO_LINK.into()]);
+        remote::over_stdio(&mut request);
+    }
     let asked = request.host_config.clone().unwrap_or_default();
     let Connection { api, podman, .. } = engine.connection.clone();
     // If the engine's answer is lost, the container can be removed only by its name.
@@ -54,8 +70,9 @@ pub(super) async fn start(
     let created = created.inspect_err(|_| engine.leftovers.add(&name));
     let id = created.map_err(|error| explain(engine, &error.into()))?.id;
     let (is_gvisor, leftovers) = (engine.uses_gvisor(spec), engine.leftovers.clone());
-    let handle = EngineContainer { api, podman, id, is_gvisor, leftovers };
-    match handle.start_and_accept(&asked, &socket).await {
+    let mut handle =
+        EngineContainer { api, podman, id, is_gvisor, leftovers, copies, stderr: None };
+    match handle.start_and_connect(&asked, socket).await {
         Ok(connections) => Ok((handle, connections)),
         Err(error) => {
             let _ = handle.destroy().await;
@@ -72,7 +89,15 @@ pub(in crate::runtime) async fn find(
 ) -> Result<Box<dyn ContainerHandle>> {
     let Connection { api, podman, .. } = reach(host).await?;
     let leftovers = Leftovers::new(api.clone());
-    Ok(Box::new(EngineContainer { api, podman, id: id.into(), is_gvisor, leftovers }))
+    Ok(Box::new(EngineContainer {
+        api,
+        podman,
+        id: id.into(),
+        is_gvisor,
+        leftovers,
+        copies: None,
+        stderr: None,
+    }))
 }
 
 /// Pauses such a container, unless it is paused or has stopped.
@@ -102,10 +127,10 @@ async fn reach(host: &str) -> Result<Connection> {
 fn explain(engine: &Engine, error: &anyhow::Error) -> Failure {
     let failure = Failure::unavailable(format!("cannot start a container: {error:#}"));
     let says = |words| failure.message.to_lowercase().contains(words);
-    if says("source path does not exist") {
+    if says(remote::NO_SOURCE) && engine.volume.is_none() {
         failure.with_hint(
-            "the engine must see the daemon's files at the same paths, which a remote engine or \
-             one in a virtual machine does not; share EMBERD_STATE_DIR, or set EMBERD_RUNTIME=embedded",
+            "the engine does not see the daemon's files at the same paths; share them, or set \
+             EMBERD_REMOTE_ENGINE=true to have them copied",
         )
     } else if says("apparmor") {
         failure.with_hint(engine.nesting_hint())
@@ -116,50 +141,29 @@ fn explain(engine: &Engine, error: &anyhow::Error) -> Failure {
     }
 }
 
-/// The socket that one agent connects to. Once it is dropped, nothing else in the container can connect.
-struct AgentSocket {
-    path: PathBuf,
-    listener: UnixListener,
-}
-
-impl AgentSocket {
-    fn open(folder: &Path) -> Result<Self> {
-        let name = uuid::Uuid::new_v4().simple().to_string();
-        // The real path may be longer than a socket's address can be.
-        let opened = File::open(folder)?;
-        let listener = UnixListener::bind(format!("/proc/self/fd/{}/{name}", opened.as_raw_fd()))
-            .with_context(|| format!("cannot make a socket in {}", folder.display()))?;
-        let socket = Self { path: folder.join(name), listener };
-        // The agent runs as another user. A parent folder keeps the host's other users out.
-        fs::set_permissions(&socket.path, Permissions::from_mode(0o666))?;
-        Ok(socket)
-    }
-
-    async fn accept(&self) -> std::io::Result<(UnixStream, Lifeline)> {
-        let link = self.listener.accept().await?.0;
-        Ok((link, self.listener.accept().await?.0.into_std()?.into()))
-    }
-}
-
-impl Drop for AgentSocket {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
-    }
-}
-
 impl EngineContainer {
-    async fn start_and_accept(
-        &self,
-        asked: &HostConfig,
-        socket: &AgentSocket,
-    ) -> Result<(UnixStream, Lifeline)> {
+    async fn start(&self, asked: &HostConfig) -> Result<()> {
         self.api.start_container(&self.id, None).await?;
         let granted = self.api.inspect_container(&self.id, None).await?.host_config;
-        hardening::check_granted(asked, &granted.unwrap_or_default())?;
+        hardening::check_granted(asked, &granted.unwrap_or_default())
+    }
+
+    async fn start_and_connect(
+        &mut self,
+        asked: &HostConfig,
+        socket: Option<AgentSocket>,
+    ) -> Result<Connections> {
+        let Some(socket) = socket else {
+            let Attached { stdio, stderr } = Attached::to(&self.api, &self.id).await?;
+            self.stderr = Some(stderr);
+            return self.start(asked).await.map(|()| (stdio, None));
+        };
+        self.start(asked).await?;
         tokio::select! {
             biased;
             accepted = timeout(CONNECT_TIME, socket.accept()) => {
-                Ok(accepted.context("its agent did not connect")??)
+                let (link, lifeline) = accepted.context("its agent did not connect")??;
+                Ok((link, Some(lifeline)))
             }
             () = self.stopped() => bail!("its agent died: {}", self.stderr().await),
         }
@@ -211,7 +215,15 @@ impl ContainerHandle for EngineContainer {
         inspected.ok().and_then(|it| it.state?.oom_killed) == Some(true)
     }
 
+    async fn update(&self, source: &Path) -> Result<()> {
+        let Some(copies) = &self.copies else { return Ok(()) };
+        copies.update(source).await
+    }
+
     async fn stderr(&self) -> String {
+        if let Some(stderr) = &self.stderr {
+            return stderr.text();
+        }
         let options = LogsOptionsBuilder::new().stderr(true).tail("20").build();
         let lines = self.api.logs(&self.id, Some(options)).take(20);
         let lines = lines.map(|line| line.map(|line| line.to_string()).unwrap_or_default());

@@ -13,22 +13,15 @@ use rustix::process::{Resource, getrlimit};
 
 use super::{Engine, OWNER_LABEL, PYTHON, SOCKET_LABEL};
 use crate::runtime::cgroup::CPU_PERIOD_MICROS;
+use crate::runtime::system::Processors;
 use crate::runtime::{ContainerSpec, apparmor, read_only, scratch_folders, system};
 
-/// A container whose agent connects to the socket at `link`.
-pub(super) fn request(
-    engine: &Engine,
-    spec: &ContainerSpec,
-    memory_bytes: u64,
-    link: &Path,
-) -> Result<ContainerCreateBody> {
-    let labels = [
-        (OWNER_LABEL.to_owned(), engine.dir.id.clone()),
-        (SOCKET_LABEL.to_owned(), engine.dir.socket.to_string_lossy().into_owned()),
-    ];
+/// What a container has of the daemon's files, but for its agent's socket.
+pub(super) fn mounts(engine: &Engine, spec: &ContainerSpec) -> Result<Vec<link::Mount>> {
+    let processors =
+        engine.volume.as_ref().map_or_else(Processors::of_this_host, |it| it.processors());
     let mut mounts = engine.dir.mounts();
-    mounts.extend(system::mounts(&engine.dir, spec, PYTHON, spec.recycles)?);
-    mounts.push(read_only(link, paths::LINK));
+    mounts.extend(system::mounts(&engine.dir, spec, (PYTHON, &processors), spec.recycles)?);
     mounts.extend(spec.mounts.iter().cloned());
     // An engine follows the image's links when it mounts a granted folder. With this one in place,
     // a folder that is granted at an alias would cover the working directory.
@@ -38,6 +31,20 @@ pub(super) fn request(
     if !mounts.iter().any(is_at_alias) {
         mounts.push(read_only(engine.dir.aliases(), paths::ALIASES));
     }
+    Ok(mounts)
+}
+
+/// A container whose agent finds the daemon at [`paths::LINK`].
+pub(super) fn request(
+    engine: &Engine,
+    spec: &ContainerSpec,
+    memory_bytes: u64,
+    mounts: Vec<link::Mount>,
+) -> ContainerCreateBody {
+    let labels = [
+        (OWNER_LABEL.to_owned(), engine.dir.id.clone()),
+        (SOCKET_LABEL.to_owned(), engine.dir.socket.to_string_lossy().into_owned()),
+    ];
     let mut host = HostConfig {
         mounts: Some(mounts.into_iter().map(bind).collect()),
         ..host_config(spec, memory_bytes.cast_signed())
@@ -57,7 +64,7 @@ pub(super) fn request(
     if engine.connection.podman.is_some() {
         reword_for_podman(&mut host, spec);
     }
-    Ok(ContainerCreateBody {
+    ContainerCreateBody {
         image: Some(engine.image.clone()),
         entrypoint: Some(vec![paths::AGENT.to_owned()]),
         cmd: Some(vec![paths::LINK.to_owned()]),
@@ -71,7 +78,7 @@ pub(super) fn request(
             .then(|| HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
         host_config: Some(host),
         ..Default::default()
-    })
+    }
 }
 
 fn host_config(spec: &ContainerSpec, memory_bytes: i64) -> HostConfig {
@@ -159,7 +166,7 @@ fn reword_for_podman(host: &mut HostConfig, spec: &ContainerSpec) {
     host.runtime = None;
 }
 
-fn bind(mount: link::Mount) -> Mount {
+pub(super) fn bind(mount: link::Mount) -> Mount {
     Mount {
         typ: Some(MountType::BIND),
         source: Some(mount.source),
@@ -171,6 +178,7 @@ fn bind(mount: link::Mount) -> Mount {
 
 /// An engine that cannot enforce a setting, as a rootless one often cannot, drops it silently.
 pub(super) fn check_granted(asked: &HostConfig, granted: &HostConfig) -> Result<()> {
+    let log_driver = |host: &HostConfig| host.log_config.clone()?.typ;
     for (guard, holds) in [
         ("memory limit", granted.memory == asked.memory),
         ("CPU limit", granted.cpu_quota == asked.cpu_quota),
@@ -178,6 +186,7 @@ pub(super) fn check_granted(asked: &HostConfig, granted: &HostConfig) -> Result<
         ("read-only root", granted.readonly_rootfs == asked.readonly_rootfs),
         ("empty network", granted.network_mode == asked.network_mode),
         ("OCI runtime", asked.runtime.is_none() || granted.runtime == asked.runtime),
+        ("ban on logs", asked.log_config.is_none() || log_driver(granted) == log_driver(asked)),
         ("ban on privileges", granted.privileged != Some(true)),
     ] {
         ensure!(holds, "the engine does not enforce a container's {guard}");

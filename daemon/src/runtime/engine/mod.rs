@@ -1,11 +1,14 @@
 //! The engine runtime: Docker or Podman makes the containers, through its API.
 
 mod addresses;
+mod agent_socket;
 mod connection;
 mod container;
 mod hardening;
 mod leftovers;
 mod podman;
+mod remote;
+mod transport;
 mod trial;
 
 use std::path::PathBuf;
@@ -60,6 +63,8 @@ pub(super) struct Engine {
     /// Only for sandboxes that share a container.
     cgroup: Option<Cgroup>,
     has_health_check: bool,
+    /// Only where the engine cannot see the daemon's files.
+    volume: Option<Arc<remote::Volume>>,
 }
 
 impl Engine {
@@ -81,6 +86,28 @@ impl Engine {
         let image = find_image(&connection.api, settings.image.as_deref()).await?;
         let mut engine =
             Self::describe(connection, &info, dir, image).map_err(Failure::unavailable)?;
+        let Self { connection, dir, image, .. } = &engine;
+        let is_remote = match settings.remote_engine {
+            Some(is_remote) => is_remote,
+            None => {
+                remote::detect(connection, &info, dir, image).await.map_err(Failure::unavailable)?
+            }
+        };
+        if is_remote {
+            // The embedded runtime is faster, and sends no code to a host that nobody chose for it.
+            if is_optional && settings.remote_engine.is_none() {
+                let why = "the engine cannot see the daemon's files; EMBERD_RUNTIME=docker uses it even so";
+                return Err(Failure::unavailable(why));
+            }
+            remote::check(connection, &info, settings)?;
+            tracing::info!(
+                "the engine is remote: files are copied to it, and sessions end with this daemon"
+            );
+            let store = settings.packages.environments();
+            let volume =
+                remote::Volume::open(connection.api.clone(), dir.clone(), image.clone(), store);
+            engine.volume = Some(volume.await.map_err(Failure::unavailable)?);
+        }
         if is_optional && trial::is_due(&engine.connection.address, &info) {
             trial::run(&engine).await?;
         }
@@ -124,6 +151,7 @@ impl Engine {
             has_health_check: config.healthcheck.is_some(),
             volumes: config.volumes.unwrap_or_default(),
             cgroup: None,
+            volume: None,
         })
     }
 
@@ -196,12 +224,18 @@ impl Runtime for Engine {
         self.limiter
     }
 
+    fn is_remote(&self) -> bool {
+        self.volume.is_some()
+    }
+
     fn cgroup(&self) -> Option<&Cgroup> {
         self.cgroup.as_ref()
     }
 
     fn nesting_hint(&self) -> String {
-        if self.has_apparmor {
+        if self.has_apparmor && self.is_remote() {
+            return "run `emberd apparmor install` as root on the engine's host, then restart emberd".into();
+        } else if self.has_apparmor {
             return format!("run `{}`, then restart emberd", apparmor::install_command());
         }
         apparmor::namespace_hint()
@@ -221,8 +255,8 @@ impl Runtime for Engine {
         let cgroup = (!self.uses_gvisor(spec)).then_some(Controllers::All);
         let setup = spec.setup(&self.dir, PYTHON, &self.path, cgroup);
         // An agent in a PID namespace that the daemon cannot see into has the id 0.
-        let member =
-            link.peer_cred().ok().and_then(|agent| agent.pid()).unwrap_or(0).cast_unsigned();
+        let agent = link.peer_cred().ok().filter(|_| !self.is_remote());
+        let member = agent.and_then(|agent| agent.pid()).unwrap_or(0).cast_unsigned();
         let (host, id) = (self.connection.address.clone(), handle.id.clone());
         let location = Location {
             address: Address::Engine { host, id, is_gvisor: self.uses_gvisor(spec) },
@@ -236,6 +270,9 @@ impl Runtime for Engine {
     async fn sweep(&self, kept: &[Location]) -> Result<()> {
         cgroup::sweep(&self.dir, &Location::cgroups(kept)).await?;
         sweep(&self.connection, &self.dir, kept).await?;
+        if let Some(volume) = &self.volume {
+            volume.close().await?;
+        }
         Ok(self.dir.sweep_earlier_runs(kept)?)
     }
 }

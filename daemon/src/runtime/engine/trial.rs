@@ -6,8 +6,8 @@ use emberd_proto::link::ContainerLimits;
 use emberd_proto::units::MIB;
 
 use super::{Engine, addresses, container};
+use crate::egress::Network;
 use crate::runtime::{ContainerHandle, ContainerSpec};
-use crate::types::AllowList;
 
 pub(super) const SELINUX_HINT: &str = "SELinux keeps a labelled container from the daemon's files and socket; \
     set EMBERD_RUNTIME=embedded, or use an engine that applies no labels";
@@ -32,7 +32,7 @@ pub(super) async fn run(engine: &Engine) -> Result<(), Failure> {
         preload: Vec::new(),
         env: Vec::new(),
         mounts: Vec::new(),
-        network: AllowList::default(),
+        network: Network::default(),
         limits: ContainerLimits { millicpus: 1000, processes: 128, disk_bytes: MIB },
         has_disk: false,
         memory_bytes: 256 * MIB,

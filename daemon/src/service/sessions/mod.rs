@@ -207,6 +207,12 @@ impl Service {
                 .iter()
                 .map(crate::config::Folder::as_seen_inside)
                 .collect(),
+            secrets: profile
+                .grants
+                .secrets
+                .iter()
+                .map(crate::config::SecretGrant::as_seen_inside)
+                .collect(),
         })
     }
 }

@@ -61,16 +61,23 @@ class BaseConnection:
 
 
 def tls() -> SSLContext:
-    return _tls(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+    return _tls(*map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR", "EMBERD_CA_FILE")))
 
 
 @lru_cache(maxsize=1)
-def _tls(file: str | None, folder: str | None) -> SSLContext:
+def _tls(file: str | None, folder: str | None, added: str | None) -> SSLContext:
     """Loading the roots is slow, so it is done once."""
     import ssl
 
     import certifi
 
     if folder and not file:
-        return ssl.create_default_context(capath=folder)
-    return ssl.create_default_context(cafile=file or certifi.where())
+        context = ssl.create_default_context(capath=folder)
+    else:
+        context = ssl.create_default_context(cafile=file or certifi.where())
+    if added:
+        try:
+            context.load_verify_locations(os.path.expanduser(added))
+        except OSError as error:
+            raise OSError(f"cannot use EMBERD_CA_FILE, {added}: {error}") from None
+    return context

@@ -1,6 +1,19 @@
+import { readFileSync } from "node:fs";
 import { request as http } from "node:http";
 import { request as https } from "node:https";
+import { env } from "node:process";
 import { pipeline, Readable } from "node:stream";
+import { rootCertificates } from "node:tls";
+
+const rootsByFile = new Map<string, string[]>();
+
+/** Node's own roots and those in `EMBERD_CA_FILE`, where that is set. */
+function roots(file = env.EMBERD_CA_FILE): string[] | undefined {
+  if (!file) return undefined;
+  const known = rootsByFile.get(file) ?? [...rootCertificates, readFileSync(file, "utf8")];
+  rootsByFile.set(file, known);
+  return known;
+}
 
 /**
  * As much of `fetch` as the client uses, on node:http. Node's own `fetch` cannot reach a socket,
@@ -9,8 +22,9 @@ import { pipeline, Readable } from "node:stream";
 export function nodeFetch(url: string, init: RequestInit, socketPath?: string): Promise<Response> {
   return new Promise((resolve, reject) => {
     const { method, headers, body, signal } = init;
-    const send = new URL(url).protocol === "https:" ? https : http;
-    const request = send(url, { method, headers, socketPath, signal: signal ?? undefined });
+    const options = { method, headers, socketPath, signal: signal ?? undefined };
+    const hasTls = new URL(url).protocol === "https:";
+    const request = hasTls ? https(url, { ...options, ca: roots() }) : http(url, options);
     request.on("error", (error) => {
       // The daemon had closed a kept connection, so it never got the whole request.
       const isUnsent = request.reusedSocket && error.code === "EPIPE";

@@ -12,6 +12,7 @@ declare module "node:child_process" {
 
 declare module "node:fs" {
   export function statSync(path: string): { uid: number; mode: number };
+  export function readFileSync(path: string, encoding: "utf8"): string;
   export function lstatSync(path: string): { uid: number };
 }
 
@@ -53,14 +54,22 @@ declare module "node:http" {
     on(event: "error", listener: (error: Error & { code?: string }) => void): this;
     on(event: "response", listener: (response: Readable & { statusCode: number }) => void): this;
   }
-  export function request(
-    url: string,
-    options: { method?: string; headers?: HeadersInit; socketPath?: string; signal?: AbortSignal },
-  ): ClientRequest;
+  interface Options {
+    method?: string;
+    headers?: HeadersInit;
+    socketPath?: string;
+    signal?: AbortSignal;
+    ca?: string[];
+  }
+  export function request(url: string, options: Options): ClientRequest;
 }
 
 declare module "node:https" {
   export { request } from "node:http";
+}
+
+declare module "node:tls" {
+  export const rootCertificates: readonly string[];
 }
 
 declare module "node:buffer" {

@@ -16,9 +16,10 @@ use rmcp::transport::streamable_http_client::{
 use sse_stream::{Sse, SseStream};
 use tokio::sync::{mpsc, oneshot};
 use ureq::http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
-use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy};
 use url::{Host, Url};
+
+use crate::tls::Trust;
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 /// Longer than a cell waits for a call.
@@ -37,7 +38,11 @@ pub(super) struct HttpClient {
 
 impl HttpClient {
     /// No error quotes the URL or a header's value, since either may hold a credential.
-    pub(super) fn new(url: &str, given: &[(String, String)]) -> anyhow::Result<Self> {
+    pub(super) fn new(
+        url: &str,
+        given: &[(String, String)],
+        trust: &Trust,
+    ) -> anyhow::Result<Self> {
         let url = Url::parse(url).ok().filter(|it| ["http", "https"].contains(&it.scheme()));
         let url =
             url.ok_or_else(|| anyhow::anyhow!("its `url` must start with http:// or https://"))?;
@@ -54,19 +59,8 @@ impl HttpClient {
             Some(Host::Ipv6(address)) => address.is_loopback(),
             host => host == Some(Host::Domain("localhost")),
         };
-        let roots = rustls_native_certs::load_native_certs().certs;
-        #[expect(
-            deprecated,
-            reason = "it lacks post-quantum key exchange, but aws-lc is slow to build"
-        )]
-        let provider = rustls::crypto::ring::default_provider();
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::from(
-                roots.iter().map(|it| Certificate::from_der(it).to_owned()),
-            ))
-            .unversioned_rustls_crypto_provider(provider.into());
         let config = Agent::config_builder()
-            .tls_config(tls.build())
+            .tls_config(trust.for_ureq()?)
             .proxy(Proxy::try_from_env().filter(|_| !is_local))
             .timeout_connect(Some(CONNECT_TIME))
             .timeout_global(Some(REQUEST_TIME))

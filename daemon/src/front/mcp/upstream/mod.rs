@@ -20,17 +20,18 @@ use futures_util::future::join_all;
 
 pub use self::api::WithFunctions;
 use self::server::Server;
+use crate::tls::Trust;
 
 pub struct Upstreams(Vec<Arc<Server>>);
 
 impl Upstreams {
     /// Fails only where the file itself is wrong. The servers start in the background.
-    pub fn start(file: &Path) -> Result<Self> {
+    pub fn start(file: &Path, trust: &Trust) -> Result<Self> {
         let mut servers: Vec<Arc<Server>> = Vec::new();
         for (name, entry) in config::read(file)? {
             let is_taken = |prefix: &str| servers.iter().any(|other| other.prefix == prefix);
             let prefix = function::unique(function::identifier(&name), is_taken);
-            servers.push(Arc::new(Server::new(name, prefix, entry)));
+            servers.push(Arc::new(Server::new(name, prefix, entry, trust.clone())));
         }
         for server in &servers {
             let server = server.clone();

@@ -26,6 +26,7 @@ use tokio_util::sync::CancellationToken;
 use super::config::{Entry, NESTED, Transport};
 use super::function::Function;
 use super::http::HttpClient;
+use crate::tls::Trust;
 
 /// `npx` and `uvx` may have to fetch the server first.
 const START_TIME: Duration = Duration::from_mins(2);
@@ -37,6 +38,7 @@ pub(super) struct Server {
     /// What its functions' names start with, before `_`.
     pub(super) prefix: String,
     entry: Result<Entry>,
+    trust: Trust,
     /// Held while it connects.
     connection: tokio::sync::Mutex<Option<Connection>>,
     /// As it last listed them.
@@ -54,9 +56,9 @@ struct Connection {
 struct Unanswered(Option<(Peer<RoleClient>, RequestId)>);
 
 impl Server {
-    pub(super) fn new(name: String, prefix: String, entry: Result<Entry>) -> Self {
+    pub(super) fn new(name: String, prefix: String, entry: Result<Entry>, trust: Trust) -> Self {
         let (connection, functions, failure, stopping) = Default::default();
-        Self { name, prefix, entry, connection, functions, failure, stopping }
+        Self { name, prefix, entry, trust, connection, functions, failure, stopping }
     }
 
     pub(super) fn functions(&self) -> Arc<[Function]> {
@@ -100,13 +102,15 @@ impl Server {
     async fn open(&self) -> Result<Connection> {
         let entry = self.entry.as_ref().map_err(|error| anyhow!("{error:#}"))?;
         let connection =
-            match Connection::open(&entry.transport, ClientLifecycleMode::Initialize).await {
+            match Connection::open(&entry.transport, &self.trust, ClientLifecycleMode::Initialize)
+                .await
+            {
                 // A server that has only the revisions without `initialize`.
                 Err(error) if is_refusal(&error) => {
                     let mode = ClientLifecycleMode::Discover {
                         preferred_versions: vec![ProtocolVersion::LATEST],
                     };
-                    Connection::open(&entry.transport, mode).await.or(Err(error))?
+                    Connection::open(&entry.transport, &self.trust, mode).await.or(Err(error))?
                 }
                 opened => opened?,
             };
@@ -180,7 +184,7 @@ fn is_refusal(error: &anyhow::Error) -> bool {
 }
 
 impl Connection {
-    async fn open(transport: &Transport, mode: ClientLifecycleMode) -> Result<Self> {
+    async fn open(transport: &Transport, trust: &Trust, mode: ClientLifecycleMode) -> Result<Self> {
         let mut client = ClientConfig::default();
         client.client_info = Implementation::new("emberd", env!("CARGO_PKG_VERSION"));
         if matches!(mode, ClientLifecycleMode::Initialize) {
@@ -192,7 +196,7 @@ impl Connection {
                 // The client has the URL, which thus stays out of rmcp's logs.
                 let config = StreamableHttpClientTransportConfig::with_uri("");
                 let transport = StreamableHttpClientTransport::with_client(
-                    HttpClient::new(url, headers)?,
+                    HttpClient::new(url, headers, trust)?,
                     config,
                 );
                 return Ok(Self {

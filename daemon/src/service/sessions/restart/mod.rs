@@ -9,6 +9,7 @@ mod relocation;
 mod store;
 mod takeover;
 
+use std::io::ErrorKind;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
@@ -41,9 +42,13 @@ pub(super) enum Storage {
 }
 
 impl Service {
+    fn stores_sessions(&self) -> bool {
+        self.store.is_enabled && !self.pools.is_remote()
+    }
+
     /// Stores the session, unless that has been done.
     pub(super) fn begin_storing(&self, session: &Session, sandbox: &SessionSandbox) {
-        if session.id.is_none() || !self.store.is_enabled {
+        if session.id.is_none() || !self.stores_sessions() {
             return;
         }
         let mut storage = session.storage.lock();
@@ -95,7 +100,7 @@ impl Session {
         let storage = self.storage.lock();
         let Storage::Stored { store, key, basis } = &*storage else { return false };
         let saved = sandbox.lease.mounts().stored().and_then(|(mounts, locks)| {
-            let lifeline = sandbox.handle().lifeline().as_fd();
+            let lifeline = sandbox.handle().lifeline().ok_or(ErrorKind::Unsupported)?.as_fd();
             let files: Vec<_> =
                 [lifeline].into_iter().chain(locks.iter().map(AsFd::as_fd)).collect();
             store.save(key, &self.record(sandbox, (**basis).clone(), mounts), &files)

@@ -99,7 +99,7 @@ impl Service {
         if let Ok(in_use) = session.wake(acquire).await {
             restore_lifetime(session, &adopted.record);
             self.begin_storing(session, &in_use.sandbox);
-            if !self.store.is_enabled {
+            if !self.stores_sessions() {
                 self.store.remove(key);
             }
             let _ = fs::remove_file(self.store.archive(key));

@@ -144,11 +144,11 @@ impl Service {
 
     /// Returns whether the container is in use again.
     async fn resume(&self, waiting: WaitingContainer, sessions: Vec<Resumable>) -> bool {
-        let Some(network) = sessions.first().map(|it| it.profile.grants.network.clone()) else {
+        let Some(network) = sessions.first().map(|it| self.pools.networks.of(&it.profile)) else {
             return false;
         };
         let ids: Vec<_> = sessions.iter().map(|it| it.id).collect();
-        let container = match waiting.resume(&ids, network).await {
+        let container = match async { waiting.resume(&ids, network?).await }.await {
             Ok(container) => container,
             Err(why) => {
                 for session in &sessions {

@@ -1,25 +1,22 @@
-//! Linux, where the daemon runs.
+//! Linux.
 
-pub(crate) mod syscalls;
-
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
-use emberd_proto::api::Failure;
 use nix::sys::signal::Signal;
 use rustix::fs::StatVfsMountFlags;
 use rustix::net::{AddressFamily, sockopt};
 use tokio::net::UnixStream;
 
-/// The static program that `build.rs` made.
-pub(crate) const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/emberd-agent"));
-
 pub(crate) const NOEXEC: StatVfsMountFlags = StatVfsMountFlags::NOEXEC;
+pub(crate) const OWN_DESCRIPTORS: &str = "/proc/self/fd";
+pub(crate) const MOST_OPEN_FILES: libc::rlim_t = libc::RLIM_INFINITY;
 
-#[expect(clippy::unnecessary_wraps, reason = "it fails elsewhere")]
-pub(crate) fn check_has_daemon() -> Result<(), Failure> {
-    Ok(())
+/// Even if an upgrade has replaced its file.
+pub(crate) fn open_own_program() -> io::Result<File> {
+    File::open("/proc/self/exe")
 }
 
 /// Has each large block go back to the kernel when it is freed. By default glibc raises its threshold

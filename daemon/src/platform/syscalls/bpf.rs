@@ -5,8 +5,11 @@
 
 use std::collections::BTreeMap;
 
-use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 use serde::Deserialize;
+
+use super::abi::{
+    self, BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W,
+};
 
 /// The `AUDIT_ARCH_` value of the one ABI that is allowed.
 #[cfg(target_arch = "x86_64")]
@@ -79,12 +82,12 @@ fn statement(code: u32, value: u32) -> Instruction {
 }
 
 fn fail(errno: i32) -> Instruction {
-    statement(BPF_RET, libc::SECCOMP_RET_ERRNO | errno.cast_unsigned())
+    statement(BPF_RET, abi::SECCOMP_RET_ERRNO | errno.cast_unsigned())
 }
 
 /// The program for `verdicts` by call number. Any other call fails with `ENOSYS`.
 pub(super) fn compile(verdicts: &BTreeMap<u32, Verdict>) -> Vec<u8> {
-    let unknown = Verdict::Fail(libc::ENOSYS);
+    let unknown = Verdict::Fail(abi::ENOSYS);
     let past_last = verdicts.last_key_value().map_or(0, |(call, _)| call + 1);
     let mut ranges: Vec<_> =
         (0..=past_last).map(|call| (call, verdicts.get(&call).unwrap_or(&unknown))).collect();
@@ -93,7 +96,7 @@ pub(super) fn compile(verdicts: &BTreeMap<u32, Verdict>) -> Vec<u8> {
     let mut program = vec![
         statement(LOAD, ABI),
         instruction(IF_EQUAL, ARCHITECTURE, 1, 0),
-        fail(libc::ENOSYS),
+        fail(abi::ENOSYS),
         statement(LOAD, NUMBER),
     ];
     program.extend(search(&ranges));
@@ -119,13 +122,13 @@ fn search(ranges: &[(u32, &Verdict)]) -> Vec<Instruction> {
 }
 
 fn decide(verdict: &Verdict) -> Vec<Instruction> {
-    let alarm = statement(BPF_RET, libc::SECCOMP_RET_USER_NOTIF);
+    let alarm = statement(BPF_RET, abi::SECCOMP_RET_USER_NOTIF);
     match verdict {
         Verdict::Alarm => vec![alarm],
         Verdict::Fail(errno) => vec![fail(*errno)],
         Verdict::Allow(Conditions { required, alarmed, ignored }) => {
-            let allow = statement(BPF_RET, libc::SECCOMP_RET_ALLOW);
-            let refusal = |test: &Test| fail(test.errno.unwrap_or(libc::EPERM));
+            let allow = statement(BPF_RET, abi::SECCOMP_RET_ALLOW);
+            let refusal = |test: &Test| fail(test.errno.unwrap_or(abi::EPERM));
             let checks = required.iter().flat_map(|test| check(test, refusal(test)));
             let checks = alarmed.iter().flat_map(|test| check(test, alarm)).chain(checks);
             checks.chain(ignored.iter().flat_map(|group| ignore(group))).chain([allow]).collect()
@@ -156,7 +159,7 @@ fn check(test: &Test, otherwise: Instruction) -> Vec<Instruction> {
     program
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 pub(super) mod tests {
     use super::*;
 

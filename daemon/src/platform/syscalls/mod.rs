@@ -1,5 +1,6 @@
 //! The policy in `agent/src/confine/syscalls.toml`, as the kernel and the engines take it.
 
+mod abi;
 mod bpf;
 
 use std::collections::BTreeMap;
@@ -12,7 +13,7 @@ use syscalls::Sysno;
 use self::bpf::{Conditions, Test, Verdict};
 
 static POLICY: LazyLock<Policy> = LazyLock::new(|| {
-    toml::from_str(include_str!("../../../../../agent/src/confine/syscalls.toml"))
+    toml::from_str(include_str!("../../../../agent/src/confine/syscalls.toml"))
         .expect("the policy is tested")
 });
 
@@ -95,7 +96,7 @@ fn sandbox_verdicts(surroundings: Surroundings) -> BTreeMap<u32, Verdict<'static
             .for_each(|call| allowed.entry(call).or_default().ignored.push(&rule.when));
     }
     let refused = POLICY.refuse.iter().flat_map(|rule| {
-        let verdict = if rule.alarm { Verdict::Alarm } else { Verdict::Fail(libc::EPERM) };
+        let verdict = if rule.alarm { Verdict::Alarm } else { Verdict::Fail(abi::EPERM) };
         numbers(&rule.calls).map(move |call| (call, verdict.clone()))
     });
     let allowed = allowed.into_iter().map(|(call, conditions)| (call, Verdict::Allow(conditions)));
@@ -129,17 +130,17 @@ pub(crate) fn container_filter() -> Vec<u8> {
 pub(crate) fn container_profile() -> String {
     let profile = json!({
         "defaultAction": "SCMP_ACT_ERRNO",
-        "defaultErrnoRet": libc::ENOSYS,
+        "defaultErrnoRet": abi::ENOSYS,
         "syscalls": [
             { "names": container_calls(), "action": "SCMP_ACT_ALLOW" },
             // Docker 20.10 ignores the default above, and on any other error glibc makes no thread.
-            { "names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": libc::ENOSYS },
+            { "names": ["clone3"], "action": "SCMP_ACT_ERRNO", "errnoRet": abi::ENOSYS },
         ],
     });
     profile.to_string()
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 mod tests {
     use super::bpf::tests::{ALARM, ALLOWED, evaluate, failing};
     use super::*;
@@ -198,8 +199,7 @@ mod tests {
     #[test]
     fn the_profile_that_is_shipped_for_the_server_image_is_the_policys() {
         let parse = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
-        let (shipped, due) =
-            (include_str!("../../../../../deploy/seccomp.json"), container_profile());
+        let (shipped, due) = (include_str!("../../../../deploy/seccomp.json"), container_profile());
         assert!(parse(shipped) == parse(&due), "deploy/seccomp.json should be:\n{:#}", parse(&due));
     }
 
