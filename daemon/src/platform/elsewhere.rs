@@ -27,6 +27,10 @@ pub(crate) fn signal_name(number: i32) -> Option<&'static str> {
 
 pub(crate) fn return_large_blocks() {}
 
+pub(crate) fn namespace_ids(_: u32) -> Vec<u32> {
+    Vec::new()
+}
+
 pub(crate) fn is_marked(_: &Path, _: &str) -> bool {
     false
 }

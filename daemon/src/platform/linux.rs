@@ -8,6 +8,7 @@ use std::path::Path;
 use nix::sys::signal::Signal;
 use rustix::fs::StatVfsMountFlags;
 use rustix::net::{AddressFamily, sockopt};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::net::UnixStream;
 
 pub(crate) const NOEXEC: StatVfsMountFlags = StatVfsMountFlags::NOEXEC;
@@ -34,6 +35,18 @@ pub(crate) fn return_large_blocks() {
 /// The name of a signal that a sandbox got.
 pub(crate) fn signal_name(number: i32) -> Option<&'static str> {
     Signal::try_from(number).ok().map(Signal::as_str)
+}
+
+/// A process's id in each of its PID namespaces, from ours inward. A pidfd tells them even where
+/// `/proc` hides the process, as systemd's `ProtectProc` does with one that is not dumpable.
+pub(crate) fn namespace_ids(pid: u32) -> Vec<u32> {
+    let ids = || {
+        let process = pidfd_open(Pid::from_raw(pid.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
+        let details = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", process.as_raw_fd())).ok()?;
+        let ids = details.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
+        ids.split_whitespace().map(|id| id.parse().ok()).collect()
+    };
+    ids().unwrap_or_default()
 }
 
 /// Whether the extended attribute `name` is `1`.

@@ -11,7 +11,7 @@ mod system;
 use emberd_proto::api::Failure;
 
 pub(crate) use self::system::{
-    MOST_OPEN_FILES, NOEXEC, OWN_DESCRIPTORS, is_marked, listener_family, open_own_program,
+    MOST_OPEN_FILES, NOEXEC, OWN_DESCRIPTORS, is_marked, listener_family, namespace_ids, open_own_program,
     other_groups, return_large_blocks, signal_name,
 };
 

@@ -3,7 +3,6 @@
 //! They are below the daemon's cgroup on both runtimes, since an engine's own are not ours to divide.
 //! The agent can only read them. It names each new runner, and waits until that has been moved.
 
-use std::fs;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -15,6 +14,7 @@ use tokio::task::spawn_blocking;
 
 use super::cgroup::{self, Cgroup};
 use super::{CgroupLimits, ContainerSpec, Runtime, SandboxLimits};
+use crate::platform;
 
 /// For the kernel's own use. The agent holds a sandbox to its exact limit.
 const HEADROOM: u64 = 32 * MIB;
@@ -148,12 +148,8 @@ impl SandboxCgroups {
 /// The host's id of the process that its container knows as `runner`. Only a sandbox's process, in the
 /// cgroup of `member`, can be found, whatever the agent says.
 fn find(member: u32, runner: u32) -> Result<u32> {
-    let runner = runner.to_string();
     let is_it = |pid: &u32| {
-        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-        let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:")).unwrap_or_default();
-        let ids: Vec<&str> = ids.split_whitespace().collect();
-        matches!(ids[..], [_host, in_container, _in_sandbox] if in_container == runner)
+        matches!(platform::namespace_ids(*pid)[..], [_host, in_container, _in_sandbox] if in_container == runner)
     };
     // The newest is last, and each sandbox's init is there too.
     let found = cgroup::peers_of(member)?.into_iter().rev().find(is_it);

@@ -313,7 +313,8 @@ async fn sweep(runtime: &dyn Runtime, kept: &[Location]) {
 /// A copy of a folder would go out of date, and what a sandbox wrote to it would be lost.
 fn check_possible(runtime: &dyn Runtime, profile: &Profile) -> Result<(), Failure> {
     let setting = match (&profile.grants.folders[..], profile.workspace) {
-        _ if !runtime.is_remote() => return Ok(()),
+        // emberd's own profiles are granted only programs, which never change.
+        _ if !runtime.is_remote() || profile.name.starts_with('.') => return Ok(()),
         ([], Workspace::Memory) => return Ok(()),
         ([], Workspace::Disk) => "`workspace = \"disk\"`",
         _ => "`folders`",

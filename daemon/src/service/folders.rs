@@ -30,7 +30,7 @@ pub(super) fn vet(
     ];
     let all = settings.profiles.values().flat_map(|profile| &profile.grants.folders).chain(earlier);
     for source in all.map(|folder| real(&folder.source)) {
-        if let Some(file) = secret_files.iter().find(|file| file.starts_with(&source)) {
+        if let Some(file) = secret_files.iter().find(|file| file.ancestors().any(|it| real(it) == source)) {
             let (file, source) = (file.display(), source.display());
             return Err(Failure::invalid(format!(
                 "{file} holds a secret, and sandboxes are granted {source}"
@@ -57,13 +57,12 @@ pub(super) fn vet(
     Ok(granted)
 }
 
-/// Where the listener's key and the secrets are read from: each file, and the link that may lead to it.
+/// Where the listener's key and the secrets are read from: each file, and its path as it was written.
 pub(super) fn secret_files(settings: &Settings) -> Vec<PathBuf> {
     let secrets = settings.profiles.values().flat_map(|profile| &profile.grants.secrets);
     let key = settings.certificate.iter().map(|files| files.key.as_path());
     let files = secrets.filter_map(SecretGrant::file).chain(key);
-    let as_named = |file: &Path| Some(real(file.parent()?).join(file.file_name()?));
-    files.flat_map(|file| [Some(real(file)), as_named(file)]).flatten().collect()
+    files.flat_map(|file| [real(file), file.into()]).collect()
 }
 
 fn check(folder: &Folder, private: &[(&str, PathBuf)], writable: &[PathBuf]) -> Result<PathBuf> {

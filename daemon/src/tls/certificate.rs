@@ -23,14 +23,22 @@ type Stamp = [Option<(u64, u64, i64, i64)>; 2];
 #[derive(Debug)]
 struct Resolver {
     files: CertificateFiles,
-    /// The files as they were last tried, and the last pair that was good.
-    latest: Mutex<(Stamp, Arc<CertifiedKey>)>,
+    latest: Mutex<Latest>,
+}
+
+/// The last pair that was good.
+#[derive(Debug)]
+struct Latest {
+    pair: Arc<CertifiedKey>,
+    stamp: Stamp,
+    /// That of the files of which the log has complained.
+    refused: Option<Stamp>,
 }
 
 impl CertificateFiles {
     pub fn acceptor(&self) -> Result<TlsAcceptor> {
-        let resolver =
-            Resolver { files: self.clone(), latest: (self.stamp(), self.load()?).into() };
+        let latest = Latest { stamp: self.stamp(), pair: self.load()?, refused: None };
+        let resolver = Resolver { files: self.clone(), latest: latest.into() };
         let mut config =
             super::server().with_no_client_auth().with_cert_resolver(Arc::new(resolver));
         config.alpn_protocols = vec![super::HTTP_1.into()];
@@ -58,16 +66,17 @@ impl ResolvesServerCert for Resolver {
     fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
         let mut latest = self.latest.lock();
         let stamp = self.files.stamp();
-        if std::mem::replace(&mut latest.0, stamp) != stamp {
+        if latest.stamp != stamp {
             match self.files.load() {
                 Ok(pair) => {
                     tracing::info!("loaded a new certificate");
-                    latest.1 = pair;
+                    *latest = Latest { pair, stamp, refused: None };
                 }
+                Err(_) if latest.refused.replace(stamp) == Some(stamp) => {}
                 // A renewal may have written only one of the two so far.
                 Err(error) => tracing::warn!("the old certificate stays: {error:#}"),
             }
         }
-        Some(latest.1.clone())
+        Some(latest.pair.clone())
     }
 }

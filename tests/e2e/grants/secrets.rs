@@ -224,6 +224,7 @@ fn a_mistake_in_the_settings_is_named_without_the_value() {
             "from_env = 'DOTTED'\nhosts = 'a.test'\n[profiles.b]\nfolders = '.:/a'".into(),
             ".env holds a secret",
         ),
+        ("from_file = 'a/up/sound'\nhosts = 'a.test'\n[profiles.b]\nfolders = 'a:/a:rw'".into(), "sound holds a secret"),
     ] {
         let home = rig!(EmbeddedRecycle)
             .home()
@@ -232,6 +233,8 @@ fn a_mistake_in_the_settings_is_named_without_the_value() {
         home.write("lines", format!("{VALUE}\n{VALUE}"));
         home.write("short", "1234");
         home.write("a/b", VALUE);
+        std::os::unix::fs::symlink("..", home.folder().join("a/up")).unwrap();
+        home.write("sound", VALUE);
         let refusal = home.try_serve().unwrap_err();
         assert!(refusal.stderr.contains(expected), "{refusal}");
         assert_hidden(&refusal.stderr);

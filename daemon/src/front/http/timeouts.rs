@@ -25,18 +25,20 @@ impl<S: Unpin> WithTimeouts<S> {
         Self { stream, stalled: None, lingering: None }
     }
 
-    fn poll_in_time(
+    fn poll_in_time<T>(
         &mut self,
         context: &mut Context<'_>,
-        write: impl FnOnce(Pin<&mut S>, &mut Context<'_>) -> Poll<io::Result<usize>>,
-    ) -> Poll<io::Result<usize>> {
-        let written = write(Pin::new(&mut self.stream), context);
-        if written.is_ready() {
-            self.stalled = None;
+        write: impl FnOnce(Pin<&mut S>, &mut Context<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        if let written @ Poll::Ready(_) = write(Pin::new(&mut self.stream), context) {
             return written;
         }
         let deadline = self.stalled.get_or_insert_with(|| Box::pin(sleep(STALL_TIME)));
         deadline.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
+    }
+
+    fn note_progress(&mut self, written: io::Result<usize>) -> io::Result<usize> {
+        written.inspect(|_| self.stalled = None)
     }
 }
 
@@ -56,7 +58,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for WithTimeouts<S> {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.poll_in_time(context, |stream, context| stream.poll_write(context, bytes))
+        self.poll_in_time(context, |stream, context| stream.poll_write(context, bytes)).map(|written| self.note_progress(written))
     }
 
     fn poll_write_vectored(
@@ -64,24 +66,25 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for WithTimeouts<S> {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.poll_in_time(context, |stream, context| stream.poll_write_vectored(context, slices))
+        self.poll_in_time(context, |stream, context| stream.poll_write_vectored(context, slices)).map(|written| self.note_progress(written))
     }
 
     fn is_write_vectored(&self) -> bool {
         self.stream.is_write_vectored()
     }
 
+    /// TLS takes a small write at once, and waits here.
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
+        self.poll_in_time(context, AsyncWrite::poll_flush)
     }
 
     /// Closing with input unread resets the connection, and a client that sends its whole body
     /// before it reads would never learn why it was refused.
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let Self { stream, lingering, .. } = &mut *self;
-        if lingering.is_none() {
-            ready!(Pin::new(&mut *stream).poll_shutdown(context))?;
+        if self.lingering.is_none() {
+            ready!(self.poll_in_time(context, AsyncWrite::poll_shutdown))?;
         }
+        let Self { stream, lingering, .. } = &mut *self;
         let deadline = lingering.get_or_insert_with(|| Box::pin(sleep(LINGER_TIME)));
         let mut discarded = [0; 16 << 10];
         while deadline.as_mut().poll(context).is_pending() {
@@ -109,5 +112,15 @@ mod tests {
         assert_eq!(timeouts.write_all(&[0; 9]).await.unwrap_err().kind(), io::ErrorKind::TimedOut);
         timeouts.shutdown().await.unwrap();
         assert_eq!(began.elapsed(), STALL_TIME + LINGER_TIME);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn so_is_one_behind_a_buffer() {
+        let (ours, _client) = duplex(8);
+        let mut timeouts = WithTimeouts::new(tokio::io::BufWriter::new(ours));
+        timeouts.write_all(&[0; 9]).await.unwrap();
+        for waited in [timeouts.flush().await, timeouts.shutdown().await] {
+            assert_eq!(waited.unwrap_err().kind(), io::ErrorKind::TimedOut);
+        }
     }
 }

@@ -51,6 +51,10 @@ pub(super) async fn start(
     let mut mounts = hardening::mounts(engine, spec).map_err(Failure::unavailable)?;
     let (mut socket, mut copies) = (None, None);
     if let Some(volume) = &engine.volume {
+        if engine.uses_gvisor(spec) {
+            let why = "under gVisor a sandbox could open the pipes by which a remote engine's agent is reached";
+            return Err(Failure::invalid(why).with_hint("run the daemon on the engine's host"));
+        }
         copies = Some(volume.provide(&mut mounts).await.map_err(|why| explain(engine, &why))?);
     } else {
         let opened = AgentSocket::open(&engine.dir.links()).map_err(Failure::unavailable)?;

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use tar::{Builder, EntryType, Header};
-use walkdir::WalkDir;
+use walkdir::{DirEntry, WalkDir};
 
 /// A path on the host, and that of its copy within the volume.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -17,14 +17,8 @@ pub(super) struct Copy {
     pub(super) place: PathBuf,
 }
 
-/// A file that is also in one of the `earlier` copies becomes a link to it, as it is on the host. The
-/// empty file `mark` comes last, so it is there only if all the rest is.
-pub(super) fn write(
-    to: impl Write,
-    copy: &Copy,
-    earlier: &[Copy],
-    mark: Option<&Path>,
-) -> io::Result<()> {
+/// A file that is also in one of the `earlier` copies becomes a link to it, as it is on the host.
+pub(super) fn write(to: impl Write, copy: &Copy, earlier: &[Copy]) -> io::Result<()> {
     let copied: LazyCell<HashMap<_, _>, _> = LazyCell::new(|| {
         let files = earlier.iter().flat_map(Copy::entries).flatten().filter(|(_, it)| it.is_file());
         files.map(|(file, metadata)| ((metadata.dev(), metadata.ino()), file.place)).collect()
@@ -55,9 +49,6 @@ pub(super) fn write(
             )?;
         }
     }
-    if let Some(mark) = mark {
-        archive.append_data(&mut header(EntryType::Regular, 0o444), mark, io::empty())?;
-    }
     archive.into_inner()?.flush()
 }
 
@@ -75,7 +66,10 @@ fn header(kind: EntryType, mode: u32) -> Header {
 impl Copy {
     /// Itself and all that is in it. Only a link at the top is followed, as by a mount.
     fn entries(&self) -> impl Iterator<Item = io::Result<(Self, Metadata)>> {
-        WalkDir::new(&self.source).into_iter().map(|entry| {
+        // A folder may be sent over a copy that is in use. Its links then move only once their new
+        // targets are whole, and a link to `.`, which takes the place of an old target, comes last.
+        let turn = |entry: &DirEntry| entry.path_is_symlink().then(|| entry.path().read_link().is_ok_and(|to| to == Path::new(".")));
+        WalkDir::new(&self.source).sort_by_key(turn).into_iter().map(|entry| {
             let entry = entry?;
             let metadata =
                 if entry.depth() == 0 { self.source.metadata()? } else { entry.metadata()? };
@@ -103,8 +97,9 @@ mod tests {
         }
         fs::hard_link(base.source.join("own"), new.source.join("same")).unwrap();
         std::os::unix::fs::symlink("/etc", new.source.join("link")).unwrap();
+        std::os::unix::fs::symlink(".", new.source.join("a")).unwrap();
         let mut bytes = Vec::new();
-        write(&mut bytes, &new, &[base], Some(Path::new("mark"))).unwrap();
+        write(&mut bytes, &new, &[base]).unwrap();
 
         let describe = |entry: io::Result<tar::Entry<_>>| {
             let entry = entry.unwrap();
@@ -118,13 +113,12 @@ mod tests {
         };
         let mut found: Vec<_> =
             tar::Archive::new(&*bytes).entries().unwrap().map(describe).collect();
-        assert_eq!(found.pop().unwrap(), "mark Regular 0 ");
+        assert_eq!(found.split_off(3), ["new/link Symlink 0 /etc", "new/a Symlink 0 ."]);
         found.sort();
         assert_eq!(
             found,
             [
                 "new Directory 0 ",
-                "new/link Symlink 0 /etc",
                 "new/own Regular 2 ",
                 "new/same Link 0 base/own"
             ]

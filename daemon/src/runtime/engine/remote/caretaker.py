@@ -1,5 +1,6 @@
-"""Says what the volume holds, and then removes each path that comes on stdin."""
+"""Says what the volume holds, and then marks or removes each copy that is named on stdin."""
 
+import ctypes
 import glob
 import json
 import os
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 CPUS = Path("/sys/devices/system/cpu")
+VOLUME = os.open(".", os.O_RDONLY)
 
 
 def remove(path: str) -> None:
@@ -17,9 +19,16 @@ def remove(path: str) -> None:
         os.remove(path)
 
 
+def mark(path: str) -> None:
+    if path.startswith("environments/"):
+        # Later daemons trust this mark, so it must not outlast a loss of power that the files do not.
+        ctypes.CDLL(None).syncfs(VOLUME)
+    os.makedirs(f"marks/{path}", exist_ok=True)
+
+
 def main() -> None:
     os.makedirs("environments", 0o755, exist_ok=True)
-    marks = [os.path.relpath(mark, "marks") for mark in glob.glob("marks/*/*")]
+    marks = [os.path.relpath(path, "marks") for path in glob.glob("marks/*/*")]
     for unfinished in set(glob.glob("environments/*")).difference(marks):
         remove(unfinished)
     lists = [file for file in (CPUS / "possible", CPUS / "present") if file.exists()]
@@ -29,9 +38,12 @@ def main() -> None:
     }
     print(json.dumps({"marks": marks, "processors": processors}), flush=True)
     for line in sys.stdin:
-        path = json.loads(line)
-        remove(f"marks/{path}")
-        remove(path)
+        verb, path = json.loads(line)
+        if verb == "mark":
+            mark(path)
+        else:
+            remove(f"marks/{path}")
+            remove(path)
         print("null", flush=True)
 
 

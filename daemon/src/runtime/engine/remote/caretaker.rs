@@ -26,8 +26,6 @@ use crate::runtime::engine::{PYTHON, container};
 use crate::runtime::system::Processors;
 
 const TARGET: &str = "/.emberd-volume";
-/// Has an empty file for each copy that is whole.
-const MARKS: &str = "marks";
 const ANSWER_TIME: Duration = Duration::from_mins(5);
 const UPLOAD_TIME: Duration = Duration::from_hours(1);
 const LONGEST_ANSWER: usize = 16 << 20;
@@ -77,15 +75,11 @@ impl Caretaker {
     pub(super) async fn upload(
         &self,
         copy: Copy,
-        earlier: Vec<Copy>,
-        is_marked: bool,
+        earlier: Vec<Copy>
     ) -> Result<()> {
         let (writer, reader) = tokio::io::duplex(4 * CHUNK);
         let writer = std::io::BufWriter::with_capacity(CHUNK, SyncIoBridge::new(writer));
-        let mark = is_marked.then(|| Path::new(MARKS).join(&copy.place));
-        let written = tokio::task::spawn_blocking(move || {
-            archive::write(writer, &copy, &earlier, mark.as_deref())
-        });
+        let written = tokio::task::spawn_blocking(move || archive::write(writer, &copy, &earlier));
         let body = bollard::body_try_stream(ReaderStream::with_capacity(reader, CHUNK));
         let options = UploadToContainerOptionsBuilder::new().path(TARGET).build();
         let api = self.api.clone().with_timeout(UPLOAD_TIME);
@@ -95,7 +89,16 @@ impl Caretaker {
 
     /// Removes a copy, or a folder of them.
     pub(super) async fn remove(&mut self, place: &Path) -> Result<()> {
-        let line = serde_json::to_string(place)? + "\n";
+        self.order("remove", place).await
+    }
+
+    /// Records that a copy is whole, for the next [`Inventory`].
+    pub(super) async fn mark(&mut self, place: &Path) -> Result<()> {
+        self.order("mark", place).await
+    }
+
+    async fn order(&mut self, verb: &str, place: &Path) -> Result<()> {
+        let line = serde_json::to_string(&(verb, place))? + "\n";
         self.lines.get_mut().write_all(line.as_bytes()).await?;
         self.answer().await
     }

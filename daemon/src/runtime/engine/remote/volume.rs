@@ -135,7 +135,8 @@ impl Volume {
             let mut caretaker = volume.caretaker().await?;
             if !volume.state.lock().whole.contains(&copy.place) {
                 volume.remove_evicted(&mut caretaker).await?;
-                caretaker.upload(copy.clone(), volume.bases(), true).await?;
+                caretaker.upload(copy.clone(), volume.bases()).await?;
+                caretaker.mark(&copy.place).await?;
                 volume.state.lock().whole.insert(copy.place);
             }
             Ok(())
@@ -146,7 +147,7 @@ impl Volume {
     async fn copy_again(self: &Arc<Self>, copy: Copy) -> Result<()> {
         let volume = self.clone();
         tokio::spawn(
-            async move { volume.caretaker().await?.upload(copy, volume.bases(), false).await },
+            async move { volume.caretaker().await?.upload(copy, volume.bases()).await },
         )
         .await?
     }
