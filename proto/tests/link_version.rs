@@ -10,8 +10,13 @@ fn bare(source: &str) -> String {
 
 #[test]
 fn the_messages_are_those_of_this_version() {
-    let source =
-        bare(concat!(include_str!("../src/link/messages.rs"), include_str!("../src/link/mux.rs")));
+    let source = bare(concat!(
+        include_str!("../src/link/job.rs"),
+        include_str!("../src/link/messages.rs"),
+        include_str!("../src/link/setup.rs"),
+        include_str!("../src/link/workspace.rs"),
+        include_str!("../src/link/mux.rs")
+    ));
     let mut pinned = include_str!("link_version.txt").lines();
     assert_eq!(pinned.next(), Some(&*format!("version {LINK_VERSION}")));
     for definition in pinned {

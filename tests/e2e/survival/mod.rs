@@ -4,5 +4,6 @@ mod faults;
 mod load;
 mod reload;
 mod restart;
+mod restart_changes;
 mod restart_load;
 mod stopping;
