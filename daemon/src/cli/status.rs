@@ -55,6 +55,12 @@ fn to_text(status: &DaemonStatus, socket: &str) -> Result<String> {
         writeln!(text, "{:9}{address}", if status.has_tls { "https" } else { "http" })?;
     }
     writeln!(text, "runtime  {runtime}\nreuse    {reuse}\nlimits   {limits}")?;
+    if limits == "watchdog" {
+        writeln!(
+            text,
+            "warning  a sandbox's memory has no hard limit; `emberd doctor` says how to get one"
+        )?;
+    }
     writeln!(text, "python   {python_version}")?;
     for pool in &status.pools {
         let counts = counts(pool).map(|(state, count)| format!("{count} {state}"));

@@ -57,16 +57,27 @@ impl Machine {
     }
 }
 
-/// The least of the host's memory and the limits of this process's cgroups and their ancestors.
+/// The host's memory, or this process's limit if that is less.
 fn usable_memory(root: &Path) -> Option<u64> {
     let read = |path: &Path| fs::read_to_string(root.join(path)).unwrap_or_default();
     let installed = read(Path::new("proc/meminfo")).lines().find_map(|line| {
         let kibibytes = line.strip_prefix("MemTotal:")?.split_whitespace().next()?;
         kibibytes.parse::<u64>().ok()?.checked_mul(KIB)
     });
+    cgroup_memory_limit(root).into_iter().chain(installed).min()
+}
+
+/// The least of the limits of this process's cgroups and their ancestors, where `root` is `/`.
+pub fn cgroup_memory_limit(root: &Path) -> Option<u64> {
+    /// Version 1 spells "none" as a number above this.
+    const UNLIMITED: u64 = 1 << 62;
+    let read = |path: &Path| fs::read_to_string(root.join(path)).unwrap_or_default();
     let cgroups = read(Path::new("proc/self/cgroup"));
     let files = cgroups.lines().filter_map(memory_limit_files).flatten();
-    files.filter_map(|file| read(&file).trim().parse().ok()).chain(installed).min()
+    files
+        .filter_map(|file| read(&file).trim().parse().ok())
+        .min()
+        .filter(|limit| *limit < UNLIMITED)
 }
 
 /// The files that may limit memory, for one line of `/proc/self/cgroup`.

@@ -30,6 +30,7 @@ pub use entry::{Entry, Origin, Scope};
 pub use grants::{Folder, Grants, real};
 pub use kinds::{parse_size, whole_number};
 use machine::Machine;
+pub use machine::cgroup_memory_limit;
 pub use packages::{Index, Packages, SourceBuilds, earlier_packages};
 pub use policy::{Policy, Severity};
 use reader::Reader;

@@ -8,6 +8,7 @@ on_each_runtime!(a_preload_that_does_not_import_is_named);
 in_modes!([docker = DockerRecycle]: a_missing_image_is_named, a_missing_engine_is_named);
 in_modes!([embedded = EmbeddedRecycle]: forbidden_namespaces_are_named, required_cgroups_are_named);
 in_modes!([unprivileged = Unprivileged]:
+    a_daemon_without_cgroups_says_that_memory_has_no_hard_limit,
     a_kernel_without_seccomp_is_named,
     a_missing_interpreter_is_named,
     a_preload_that_leaves_threads_is_named,
@@ -119,3 +120,12 @@ shutil.copytree(library, copy, ignore=shutil.ignore_patterns("*-packages", "test
 (prefix / "bin").mkdir()
 shutil.copy(sys.executable, prefix / "bin/python3")
 "#;
+
+fn a_daemon_without_cgroups_says_that_memory_has_no_hard_limit(rig: &Rig) {
+    let daemon = rig.shared();
+    assert!(daemon.cli(["status"]).ok().contains("memory has no hard limit"));
+    // Otherwise the tests have turned cgroups off, which needs no warning.
+    if nix::unistd::geteuid().is_root() {
+        assert!(daemon.log().contains("MEMORY HAS NO HARD LIMIT"), "{}", daemon.log());
+    }
+}

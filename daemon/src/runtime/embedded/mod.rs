@@ -13,6 +13,7 @@ use anyhow::{Context, Result};
 use async_trait::async_trait;
 use emberd_proto::api::Failure;
 use emberd_proto::link::{Mount, RootEntry, RootFs, Setup, paths};
+use emberd_proto::units::Size;
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use tokio::io::AsyncReadExt;
@@ -26,7 +27,7 @@ use super::{
     Address, CgroupLimits, ContainerHandle, ContainerSpec, Launched, Lifeline, Location, Runtime,
     WITHOUT_CPU_CONTROLLER, apparmor, sandbox_cgroups, scratch_folders, system,
 };
-use crate::config::{CgroupChoice, Reuse, Settings};
+use crate::config::{self, CgroupChoice, Reuse, Settings};
 use crate::platform::syscalls;
 
 pub(super) struct Embedded {
@@ -60,6 +61,20 @@ pub(super) fn find(
     Box::new(Namespaces { launcher, lifeline, cgroup })
 }
 
+fn warn_of_no_hard_limit(why: &anyhow::Error) {
+    let at_stake = match config::cgroup_memory_limit("/".as_ref()) {
+        Some(limit) => {
+            format!("all {} that the daemon and its sandboxes have together", Size(limit))
+        }
+        None => "all of the host's, since the daemon has no limit either".into(),
+    };
+    tracing::warn!(
+        why = format!("{why:#}"),
+        "without cgroups, A SANDBOX'S MEMORY HAS NO HARD LIMIT. A watchdog stops programs that \
+         misbehave, but a hostile one can use up {at_stake}. `cgroups = \"required\"` refuses to start so"
+    );
+}
+
 impl Embedded {
     pub(super) async fn open(settings: &Settings, dir: Arc<DaemonDir>) -> Result<Self, Failure> {
         let interpreter = Interpreter::find(&settings.python).await.map_err(|error| {
@@ -76,9 +91,7 @@ impl Embedded {
                     return Err(sandbox_cgroups::refusal(why));
                 }
                 Err(why) if choice == CgroupChoice::Auto => {
-                    tracing::warn!(
-                        "without cgroups, a watchdog enforces the limits, loosely: {why:#}"
-                    );
+                    warn_of_no_hard_limit(&why);
                     None
                 }
                 Err(why) => {
