@@ -40,9 +40,10 @@ pub(crate) fn signal_name(number: i32) -> Option<&'static str> {
 /// A process's id in each of its PID namespaces, from ours inward. A pidfd tells them even where
 /// `/proc` hides the process, as systemd's `ProtectProc` does with one that is not dumpable.
 pub(crate) fn namespace_ids(pid: u32) -> Vec<u32> {
-    let ids = || {
+    let ids = || -> Option<Vec<u32>> {
         let process = pidfd_open(Pid::from_raw(pid.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
-        let details = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", process.as_raw_fd())).ok()?;
+        let details =
+            std::fs::read_to_string(format!("/proc/self/fdinfo/{}", process.as_raw_fd())).ok()?;
         let ids = details.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
         ids.split_whitespace().map(|id| id.parse().ok()).collect()
     };

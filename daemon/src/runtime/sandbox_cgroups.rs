@@ -148,9 +148,7 @@ impl SandboxCgroups {
 /// The host's id of the process that its container knows as `runner`. Only a sandbox's process, in the
 /// cgroup of `member`, can be found, whatever the agent says.
 fn find(member: u32, runner: u32) -> Result<u32> {
-    let is_it = |pid: &u32| {
-        matches!(platform::namespace_ids(*pid)[..], [_host, in_container, _in_sandbox] if in_container == runner)
-    };
+    let is_it = |pid: &u32| matches!(platform::namespace_ids(*pid)[..], [_host, in_container, _in_sandbox] if in_container == runner);
     // The newest is last, and each sandbox's init is there too.
     let found = cgroup::peers_of(member)?.into_iter().rev().find(is_it);
     found.context("the daemon cannot see its containers' processes")

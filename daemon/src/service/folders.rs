@@ -30,7 +30,9 @@ pub(super) fn vet(
     ];
     let all = settings.profiles.values().flat_map(|profile| &profile.grants.folders).chain(earlier);
     for source in all.map(|folder| real(&folder.source)) {
-        if let Some(file) = secret_files.iter().find(|file| file.ancestors().any(|it| real(it) == source)) {
+        if let Some(file) =
+            secret_files.iter().find(|file| file.ancestors().any(|it| real(it) == source))
+        {
             let (file, source) = (file.display(), source.display());
             return Err(Failure::invalid(format!(
                 "{file} holds a secret, and sandboxes are granted {source}"

@@ -224,7 +224,10 @@ fn a_mistake_in_the_settings_is_named_without_the_value() {
             "from_env = 'DOTTED'\nhosts = 'a.test'\n[profiles.b]\nfolders = '.:/a'".into(),
             ".env holds a secret",
         ),
-        ("from_file = 'a/up/sound'\nhosts = 'a.test'\n[profiles.b]\nfolders = 'a:/a:rw'".into(), "sound holds a secret"),
+        (
+            "from_file = 'a/up/sound'\nhosts = 'a.test'\n[profiles.b]\nfolders = 'a:/a:rw'".into(),
+            "sound holds a secret",
+        ),
     ] {
         let home = rig!(EmbeddedRecycle)
             .home()

@@ -58,7 +58,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for WithTimeouts<S> {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.poll_in_time(context, |stream, context| stream.poll_write(context, bytes)).map(|written| self.note_progress(written))
+        self.poll_in_time(context, |stream, context| stream.poll_write(context, bytes))
+            .map(|written| self.note_progress(written))
     }
 
     fn poll_write_vectored(
@@ -66,7 +67,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for WithTimeouts<S> {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.poll_in_time(context, |stream, context| stream.poll_write_vectored(context, slices)).map(|written| self.note_progress(written))
+        self.poll_in_time(context, |stream, context| stream.poll_write_vectored(context, slices))
+            .map(|written| self.note_progress(written))
     }
 
     fn is_write_vectored(&self) -> bool {

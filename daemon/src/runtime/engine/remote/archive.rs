@@ -68,7 +68,11 @@ impl Copy {
     fn entries(&self) -> impl Iterator<Item = io::Result<(Self, Metadata)>> {
         // A folder may be sent over a copy that is in use. Its links then move only once their new
         // targets are whole, and a link to `.`, which takes the place of an old target, comes last.
-        let turn = |entry: &DirEntry| entry.path_is_symlink().then(|| entry.path().read_link().is_ok_and(|to| to == Path::new(".")));
+        let turn = |entry: &DirEntry| {
+            entry
+                .path_is_symlink()
+                .then(|| entry.path().read_link().is_ok_and(|to| to == Path::new(".")))
+        };
         WalkDir::new(&self.source).sort_by_key(turn).into_iter().map(|entry| {
             let entry = entry?;
             let metadata =
@@ -115,13 +119,6 @@ mod tests {
             tar::Archive::new(&*bytes).entries().unwrap().map(describe).collect();
         assert_eq!(found.split_off(3), ["new/link Symlink 0 /etc", "new/a Symlink 0 ."]);
         found.sort();
-        assert_eq!(
-            found,
-            [
-                "new Directory 0 ",
-                "new/own Regular 2 ",
-                "new/same Link 0 base/own"
-            ]
-        );
+        assert_eq!(found, ["new Directory 0 ", "new/own Regular 2 ", "new/same Link 0 base/own"]);
     }
 }

@@ -72,11 +72,7 @@ impl Caretaker {
     }
 
     /// See [`archive::write`].
-    pub(super) async fn upload(
-        &self,
-        copy: Copy,
-        earlier: Vec<Copy>
-    ) -> Result<()> {
+    pub(super) async fn upload(&self, copy: Copy, earlier: Vec<Copy>) -> Result<()> {
         let (writer, reader) = tokio::io::duplex(4 * CHUNK);
         let writer = std::io::BufWriter::with_capacity(CHUNK, SyncIoBridge::new(writer));
         let written = tokio::task::spawn_blocking(move || archive::write(writer, &copy, &earlier));

@@ -146,10 +146,8 @@ impl Volume {
 
     async fn copy_again(self: &Arc<Self>, copy: Copy) -> Result<()> {
         let volume = self.clone();
-        tokio::spawn(
-            async move { volume.caretaker().await?.upload(copy, volume.bases()).await },
-        )
-        .await?
+        tokio::spawn(async move { volume.caretaker().await?.upload(copy, volume.bases()).await })
+            .await?
     }
 
     fn bases(&self) -> Vec<Copy> {
