@@ -27,6 +27,7 @@ TARGET_MS = 50
 BRANCHES = 100
 # Lets the pool make its next spare, which a lone request does not wait for.
 PAUSE = 0.3
+POOL_FILLS = 8
 FRAME = "import numpy, pandas; frame = pandas.DataFrame(numpy.arange({}.0).reshape(-1, 5))"
 FIRST_CELL = "int(frame.iloc[-1, -1])"
 
@@ -57,6 +58,8 @@ class Session:
         self._api, self._values = api, megabytes * 1_000_000 // 8
         self._id = api.ask("POST", "sessions", profile="data")["session_id"]
         api.ask("POST", "execute", session_id=self._id, code=FRAME.format(self._values))
+        # The pool's other containers would otherwise be importing pandas on the same cores.
+        time.sleep(POOL_FILLS)
         self._branches: list[str] = []
 
     def _first_cell(self, session: str) -> None:
