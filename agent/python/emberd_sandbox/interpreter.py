@@ -41,6 +41,8 @@ class Interpreter:
         self.packages = Packages()
         self._preloaded: set[str] = set()
         self._variables_read: set[str] = set()
+        # The same in one string. Touching each name would have a fork copy the page that it is in.
+        self._variable_names = ""
         self._settings_files: list[str] = []
         self._variable_prefixes: tuple[str, ...] = _STARTUP_VARIABLES
         # With PYTHONSAFEPATH the script's folder is not on the path, and neither was ours.
@@ -70,6 +72,7 @@ class Interpreter:
             environ.__getitem__ = look_up  # type: ignore[method-assign]
         self.modules = set(sys.modules)
         self._preloaded = {name.partition(".")[0] for name in self.modules - self._started_with}
+        self._variable_names = "\0".join(self._variables_read)
         self._variable_prefixes += _NATIVE_VARIABLES
         self._settings_files = [_SETTINGS_FILES[it] for it in self._preloaded & {*_SETTINGS_FILES}]
 
@@ -104,7 +107,7 @@ class Interpreter:
 
     def _names_a_setting(self, source: bytes) -> bool:
         text = source.decode("latin-1")
-        named = [name for name in self._variables_read if name in text]
+        named = [name for name in self._variable_names.split("\0") if name and name in text]
         spellings = [it for name in named for it in (f"'{name}'", f'"{name}"', f"{name}=")]
         return any(spelling in text for spelling in spellings + self._settings_files)
 

@@ -14,7 +14,7 @@ use emberd_proto::units::{MIB, Size};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::conversation::{Conversation, Fault};
 use crate::egress::{self, Network};
@@ -29,6 +29,8 @@ use crate::telemetry::Incidents;
 const HEADROOM: u64 = 64 * MIB;
 /// Preloads may be large, and the machine slow.
 const LOAD_TIME: Duration = Duration::from_mins(5);
+/// Lets an answer reach its client, which would otherwise wait for a core while a sandbox is taken apart.
+const ANSWER_FIRST: Duration = Duration::from_millis(1);
 pub(super) const ORDER_TIME: Duration = Duration::from_mins(1);
 
 pub struct Container {
@@ -192,14 +194,18 @@ impl Container {
     }
 
     /// Destroys the used sandboxes, checks that nothing is left of them, and makes a spare.
-    /// A spare that a request already waits for is not warmed, nor are those of a shared container.
-    pub async fn recycle(&self, is_awaited: bool) -> Result<(), Failure> {
+    /// Warming a spare costs more than it saves, so that is not done where the pool `is_pressed`, nor
+    /// in a shared container.
+    pub async fn recycle(&self, is_pressed: bool) -> Result<(), Failure> {
         let (used, spare) = {
             let mut idle = self.sandboxes.lock();
             idle.made += 1;
             (std::mem::take(&mut idle.used), idle.spares.is_empty().then_some(idle.made))
         };
-        let is_warm = !is_awaited && self.sandbox_cgroups.is_none();
+        let is_warm = !is_pressed && self.sandbox_cgroups.is_none();
+        if is_warm && !used.is_empty() {
+            sleep(ANSWER_FIRST).await;
+        }
         let prepare = self.order(
             ToAgent::Prepare { used: used.clone(), spare: spare.map(|id| Spare { id, is_warm }) },
             FromAgent::Prepared,

@@ -119,8 +119,8 @@ impl Lifecycle for Factory {
         is_current && sandbox.taint().is_none()
     }
 
-    async fn recycle(&self, pooled: &PooledContainer, is_awaited: bool) -> Result<(), Failure> {
-        pooled.container.recycle(is_awaited).await
+    async fn recycle(&self, pooled: &PooledContainer, is_pressed: bool) -> Result<(), Failure> {
+        pooled.container.recycle(is_pressed).await
     }
 
     async fn died(&self, pooled: &PooledContainer) {

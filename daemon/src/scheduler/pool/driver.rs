@@ -26,6 +26,7 @@ pub(super) struct Driver<L: Lifecycle> {
     pub(super) finished: CancellationToken,
     /// Kept because a lease may be dropped on any thread.
     runtime: Handle,
+    cores: usize,
     epoch: Instant,
     alarm_moved: Notify,
     state: Mutex<State<L>>,
@@ -61,6 +62,7 @@ impl<L: Lifecycle> Driver<L> {
             lifecycle,
             finished: CancellationToken::new(),
             runtime: Handle::current(),
+            cores: shape.parallel_starts,
             epoch: Instant::now(),
             alarm_moved: Notify::new(),
             state: Mutex::new(State {
@@ -122,8 +124,10 @@ impl<L: Lifecycle> Driver<L> {
         self.runtime.spawn(worker::keep(Arc::clone(self), id, container, inbox));
     }
 
-    pub(super) fn has_waiters(&self) -> bool {
-        !self.state.lock().waiters.is_empty()
+    /// Whether a request waits, or every core is making a spare already.
+    pub(super) fn is_pressed(&self) -> bool {
+        let state = self.state.lock();
+        !state.waiters.is_empty() || state.machine.status().recycling as usize >= self.cores.max(2)
     }
 
     pub(super) fn status(&self) -> PoolStatus {

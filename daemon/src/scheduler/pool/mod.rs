@@ -47,7 +47,7 @@ pub trait Lifecycle: Send + Sync + 'static {
     fn take_back(&self, sandbox: &Self::Sandbox, is_used: bool) -> bool;
 
     /// Checks that nothing is left of the used sandboxes, and makes a spare where there is none.
-    async fn recycle(&self, container: &Self::Container, is_awaited: bool) -> Result<(), Failure>;
+    async fn recycle(&self, container: &Self::Container, is_pressed: bool) -> Result<(), Failure>;
 
     /// Completes if the container dies by itself.
     async fn died(&self, container: &Self::Container);

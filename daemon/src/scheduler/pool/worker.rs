@@ -77,7 +77,7 @@ async fn execute_orders<L: Lifecycle>(
             Order::Thaw => ("thaw", lifecycle.thaw(container), &metrics.thaw_time),
             Order::Recycle => (
                 "recycle",
-                lifecycle.recycle(container, driver.has_waiters()),
+                lifecycle.recycle(container, driver.is_pressed()),
                 &metrics.recycle_time,
             ),
             Order::Destroy(reason) => return reason,
