@@ -27,11 +27,11 @@ def state(container):
     return json.loads(docker("inspect", "--format", "{{json .State}}", container))
 
 
-def eventually(what, condition):
+def eventually(what, condition, interval=0.2):
     deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.2)
+        time.sleep(interval)
 
 
 def wait_until_healthy(container):
