@@ -42,8 +42,12 @@ spec:
             - { name: EMBERD_REPLICAS_PEERS, value: emberd-replicas }
             - { name: EMBERD_LOG_FORMAT, value: json }
             # Under cgroup v2 a pod that is out of memory is killed whole, so all of these must fit at once.
-            - { name: EMBERD_MAX_SANDBOXES, value: "12" }
+            # A session with checkpoints can take twice its limit, and has its preloads besides.
+            - { name: EMBERD_MAX_SANDBOXES, value: "6" }
             - { name: EMBERD_MAX_MEMORY, value: 512m }
+            # A pod that goes over its ephemeral storage is evicted.
+            - { name: EMBERD_SNAPSHOT_SPACE, value: 4g }
+            - { name: EMBERD_PACKAGES_STORE_SIZE, value: 6g }
           resources:
             requests: { cpu: "2", memory: 8Gi }
             limits: { cpu: "2", memory: 8Gi, ephemeral-storage: 12Gi }
