@@ -91,3 +91,27 @@ fn a_fork_makes_all_of_its_sessions_or_none() {
     }
     assert_eq!(fork::<2>(&session).map(|branch| branch.eval("x")), ["1"; 2]);
 }
+
+#[test]
+#[cfg(not(target_arch = "x86_64"))]
+fn without_x86_64_only_files_are_copied() {
+    let session = rig!(EmbeddedRecycle).shared().session("default");
+    session.write("kept", "before").unwrap();
+    let [branch] = fork(&session);
+    assert_eq!(branch.eval("open('kept').read()"), "'before'");
+    snapshot(&session, "files").unwrap();
+
+    session.eval("x = open('kept', 'w').write('after')");
+    let refusals = [
+        snapshot(&session, "never").unwrap_err(),
+        try_fork(&session, Fork::default()).unwrap_err(),
+    ];
+    for refusal in refusals {
+        assert!(refusal.message.contains("x86-64"), "{refusal}");
+        assert_eq!(refusal.kind, FailureKind::Conflict, "{refusal}");
+    }
+    assert_eq!(session.eval("x"), "5");
+
+    super::restore(&session, "files").unwrap();
+    assert_eq!(session.eval("open('kept').read(), 'x' in dir()"), "('before', False)");
+}

@@ -151,7 +151,6 @@ print(attempt(socket, AF_INET, SOCK_STREAM, IPPROTO_SCTP))
     assert_eq!(ran.ok(), "EPERM EPERM\nEPERM EPERM\nok ok ok\nEPROTONOSUPPORT\n");
 }
 
-#[cfg(target_arch = "x86_64")]
 in_every_mode!(foreign_abis_are_refused);
 
 #[cfg(target_arch = "x86_64")]
@@ -171,4 +170,18 @@ print(getpid_works(20, int_0x80), getpid_works(x32 | 39, native), getpid_works(3
 "#,
     ));
     assert_eq!(ran.ok(), "False False True\n");
+}
+
+#[cfg(target_arch = "aarch64")]
+fn foreign_abis_are_refused(rig: &Rig) {
+    use emberd_testkit::{Exited, host, skip};
+
+    let script = emberd_proto::Script::new(include_str!("arm32.py"));
+    let home = rig.home();
+    let unconfined = Exited::of(home.program(host::python()).arg("-"), &script.request.code);
+    if unconfined.ok() == "ENOEXEC\n" {
+        return skip("this machine runs no 32-bit programs");
+    }
+    assert_eq!(unconfined.ok(), "answered\n");
+    assert_eq!(rig.run(script).ok(), "ENOSYS\n");
 }
