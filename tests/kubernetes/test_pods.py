@@ -142,7 +142,7 @@ class Serving(Case):
 class Limits(Case):
     def test_the_watchdog_holds_a_sandbox(self):
         self.assertEqual(self.status()["limits"], "watchdog")
-        self.assertRegex(kubectl("logs", self.pod.name), "WARN.*watchdog")
+        self.assertRegex(kubectl("logs", self.pod.name), "WARN.*NO HARD LIMIT.*all 8 GiB")
         self.assertEqual(int(self.pod.memory("limit_in_bytes")), 8 * GIB)
         self.assertRegex(
             self.pod.execute("cat", "/proc/mounts"), "/sys/fs/cgroup/memory cgroup ro,"

@@ -8,7 +8,7 @@ use std::process::Stdio;
 use std::time::Duration;
 use std::{fs, thread};
 
-use emberd_proto::api::{self, Command, Event, Install};
+use emberd_proto::api::{self, Command, Event};
 use emberd_proto::session::SessionOptions;
 use emberd_proto::{FailureKind, Status};
 use emberd_testkit::host::{self, Signal};
@@ -17,7 +17,6 @@ use emberd_testkit::{
 };
 use serde_json::json;
 
-use crate::environments;
 
 in_every_mode!(a_session_outlasts_a_kill_and_a_restart_and_does_nothing_in_between);
 in_modes!(

@@ -1,20 +1,11 @@
 //! Sessions that the next daemon cannot take over as they are.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpListener;
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::Stdio;
-use std::time::Duration;
-use std::{fs, thread};
+use std::fs;
 
-use emberd_proto::api::{self, Command, Event, Install};
-use emberd_proto::session::SessionOptions;
-use emberd_proto::{FailureKind, Status};
+use emberd_proto::FailureKind;
+use emberd_proto::api::Install;
 use emberd_testkit::host::{self, Signal};
-use emberd_testkit::{
-    Daemon, Exited, Home, PATIENCE, Rig, Session, eventually, in_every_mode, in_modes, rig,
-};
+use emberd_testkit::{Rig, eventually, in_modes, rig};
 use serde_json::json;
 
 use super::restart::{assert_stops_cleanly, interpreter, own_folder};
