@@ -1,7 +1,7 @@
 //! A program cannot stall or bloat its agent, or use up what its user shares with the agent.
 
 use emberd_proto::Status;
-use emberd_testkit::{Rig, in_every_mode};
+use emberd_testkit::{Rig, in_every_mode, in_modes};
 
 use crate::probe::probe;
 
@@ -10,6 +10,7 @@ in_every_mode!(
     a_bloated_report_is_the_programs_own_failure,
     starting_subprocesses_does_not_count_memory_twice,
 );
+in_modes!([unprivileged = Unprivileged]: forks_that_end_do_not_count_memory_twice);
 
 fn what_could_block_another_process_is_unavailable(rig: &Rig) {
     let ran = rig.run(probe(
@@ -47,5 +48,18 @@ os.read(200, 1)
 fn starting_subprocesses_does_not_count_memory_twice(rig: &Rig) {
     let code =
         "import subprocess\nheld = b'x' * (80 << 20)\nfor _ in range(60): subprocess.run('true')";
+    rig.run(probe(code).memory_mb(128)).ok();
+}
+
+fn forks_that_end_do_not_count_memory_twice(rig: &Rig) {
+    let code = "import time
+held = b'x' * (115 << 20)
+for turn in range(100):
+    for _ in range(2):
+        if not os.fork():
+            b'x' * (400 << 10)
+            time.sleep(turn / 10_000)
+            os._exit(0)
+    os.wait(), os.wait()";
     rig.run(probe(code).memory_mb(128)).ok();
 }

@@ -17,7 +17,6 @@ use emberd_testkit::{
 };
 use serde_json::json;
 
-
 in_every_mode!(a_session_outlasts_a_kill_and_a_restart_and_does_nothing_in_between);
 in_modes!(
     [docker = DockerRecycle, embedded_share = EmbeddedShare, unprivileged = Unprivileged]:

@@ -26,6 +26,26 @@ pub(super) struct Processes {
     earlier_ticks: u64,
 }
 
+/// A process's memory, in KiB.
+#[derive(Clone, Copy, Default)]
+struct Memory {
+    anonymous: u64,
+    shared: u64,
+}
+
+impl Memory {
+    /// Its proportional share, or all that it has resident where `rollup` is empty.
+    fn parse(status: &str, rollup: &str) -> Self {
+        let kib = |proportional, whole| field(rollup, proportional).or(field(status, whole));
+        let resident = kib("Pss_Anon:", "RssAnon:").or(field(status, "VmRSS:"));
+        let parts = [resident, field(status, "VmPTE:"), field(status, "VmSwap:")];
+        Self {
+            anonymous: parts.into_iter().flatten().sum(),
+            shared: kib("Pss_Shmem:", "RssShmem:").unwrap_or(0),
+        }
+    }
+}
+
 fn run_time(schedstat: &File) -> Option<Duration> {
     reread(schedstat).ok()?.split(' ').next()?.parse().ok().map(Duration::from_nanos)
 }
@@ -81,8 +101,8 @@ impl Processes {
     /// and the number of processes and threads.
     pub(super) fn survey(&mut self, scratch_bytes: u64) -> (u64, u64) {
         let pids = self.proc.processes();
-        let (mut anonymous, mut shared, mut tasks, mut claimed) = (0, 0, 0, 0);
-        let mut seen = HashMap::new();
+        let (mut tasks, mut claimed) = (0, 0);
+        let (mut seen, mut shares) = (HashMap::new(), Vec::new());
         for &pid in &pids {
             let stat = self.proc.read(&format!("{pid}/stat")).unwrap_or_default();
             let Some((own, children)) = ticks(&stat) else { continue };
@@ -97,15 +117,23 @@ impl Processes {
             if is_fresh_fork(&stat) && field(&status, "Threads:") == Some(1) {
                 continue;
             }
-            anonymous +=
-                field(&status, "VmPTE:").unwrap_or(0) + field(&status, "VmSwap:").unwrap_or(0);
             // Proportional figures keep pages that forks share from counting twice, but cost more.
             let rollup =
                 (pids.len() > 1).then(|| self.proc.read(&format!("{folder}/smaps_rollup")));
-            let rollup = rollup.flatten().unwrap_or_default();
-            let kib = |proportional, whole| field(&rollup, proportional).or(field(&status, whole));
-            anonymous += kib("Pss_Anon:", "RssAnon:").or(field(&status, "VmRSS:")).unwrap_or(0);
-            shared += kib("Pss_Shmem:", "RssShmem:").unwrap_or(0);
+            shares.push((pid, Memory::parse(&status, &rollup.flatten().unwrap_or_default())));
+        }
+        let (mut anonymous, mut shared) = (0, 0);
+        for (pid, share) in shares {
+            // One that has let go of its pages meanwhile has left its share to those read after it.
+            let most = match pids.len() {
+                1 => share,
+                _ => self
+                    .living_thread(pid)
+                    .map(|(_, it)| Memory::parse(&it, ""))
+                    .unwrap_or_default(),
+            };
+            anonymous += share.anonymous.min(most.anonymous);
+            shared += share.shared.min(most.shared);
         }
         self.seen = seen;
         self.claimed_ticks = self.claimed_ticks.max(claimed);
