@@ -42,7 +42,9 @@ class Handler(BaseHTTPRequestHandler):
     def answer_echo(self, _):
         token = self.token
         forms = [token.upper(), quote(token, safe=""), json.dumps(token).replace("/", r"\/")]
-        forms += [base64.b64encode(f"{user}:{token}".encode()).decode() for user in ("a", "ab", "abc")]
+        forms += [
+            base64.b64encode(f"{user}:{token}".encode()).decode() for user in ("a", "ab", "abc")
+        ]
         echoes = {"X-Echo": token, "X-Forms": " ".join(forms)}
         self.answer(f"{self.headers}{' '.join(forms)}".encode(), 401, f"No {token}", **echoes)
 
@@ -74,7 +76,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer_git(self, body):
         if "Authorization" not in self.headers:
-            return self.answer(b"", 401, **{"WWW-Authenticate": "Basic"})
+            self.answer(b"", 401, **{"WWW-Authenticate": "Basic"})
+            return
         path, _, query = self.path.partition("?")
         env = {
             "PATH": os.environ["PATH"],

@@ -1,9 +1,12 @@
 import assert from "node:assert/strict";
-import { spawnSync } from "node:child_process";
+import { execFile, execFileSync, spawnSync } from "node:child_process";
+import { once } from "node:events";
 import { chmodSync, mkdirSync, mkdtempSync, readFileSync, rmSync, symlinkSync } from "node:fs";
-import { createServer } from "node:net";
+import { connect, createServer } from "node:net";
 import { resolve } from "node:path";
 import { test } from "node:test";
+import { createServer as createTlsServer } from "node:tls";
+import { promisify } from "node:util";
 import { Client } from "emberd";
 import { clients, collect, SOCKET, TCP } from "./daemon.mjs";
 
@@ -34,6 +37,28 @@ test("the environment says where the daemon is", () => {
   assert.equal(runWith({ ...elsewhere, EMBERD_SOCKET: SOCKET.socket, EMBERD_URL: "" }), "42");
   const remote = { EMBERD_URL: `${TCP.url}/`, EMBERD_API_KEY: `${TCP.api_key}\r\n` };
   assert.equal(runWith({ ...elsewhere, ...remote }), "42");
+});
+
+test("https checks the certificate, against EMBERD_CA_FILE too", async (context) => {
+  const pem = `${scratch()}/pair.pem`;
+  const request = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test";
+  const options = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", pem, "-out", pem];
+  execFileSync("openssl", [...request.split(" "), ...options], { stdio: "pipe" });
+  const relay = createTlsServer({ key: readFileSync(pem), cert: readFileSync(pem) }, (peer) =>
+    peer.pipe(connect(SOCKET.socket)).pipe(peer),
+  );
+  await once(relay.listen(0, "127.0.0.1"), "listening");
+  context.after(() => relay.close());
+
+  const program = `import { Client } from "emberd"; await new Client().run("pass");`;
+  const run = (host, roots) =>
+    promisify(execFile)(process.execPath, ["--input-type=module", "--eval", program], {
+      env: { EMBERD_URL: `https://${host}:${relay.address().port}`, EMBERD_CA_FILE: roots },
+    });
+  await run("127.0.0.1", pem);
+  await assert.rejects(run("127.0.0.1", ""), /self.signed certificate/);
+  await assert.rejects(run("localhost", pem), /does not match/);
+  await assert.rejects(run("127.0.0.1", `${pem}.absent`), /pair.pem.absent/);
 });
 
 test("the program on the path starts a daemon, and another once that has gone", () => {

@@ -21,7 +21,7 @@ def remove(path: str) -> None:
 
 def mark(path: str) -> None:
     if path.startswith("environments/"):
-        # Later daemons trust this mark, so it must not outlast a loss of power that the files do not.
+        # Later daemons trust this mark, so the files must reach the disk before it does.
         ctypes.CDLL(None).syncfs(VOLUME)
     os.makedirs(f"marks/{path}", exist_ok=True)
 
