@@ -100,9 +100,8 @@ fn daemon(
 ) -> Result<Option<SocketLock>> {
     let _logging = telemetry::init(&loaded.settings);
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    if let Err(error) =
-        setrlimit(Resource::RLIMIT_NOFILE, most_files.min(MOST_OPEN_FILES), most_files)
-    {
+    let wanted = MOST_OPEN_FILES.map_or(most_files, |most| most.min(most_files));
+    if let Err(error) = setrlimit(Resource::RLIMIT_NOFILE, wanted, most_files) {
         tracing::warn!(%error, "cannot raise the limit on open files");
     }
     crate::platform::return_large_blocks();

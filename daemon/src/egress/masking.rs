@@ -36,7 +36,7 @@ impl Mask {
         let mut window = Window { mask: self, bytes: BytesMut::new(), passed: 0 };
         let chunks = chunks.map(Some).chain(stream::iter([None]));
         chunks.scan(false, move |has_failed, chunk| {
-            let next = (!*has_failed).then(|| Ok(window.pass(chunk.transpose()?)));
+            let next = (!*has_failed).then(|| Ok(window.pass(chunk.transpose()?.as_deref())));
             *has_failed = matches!(next, Some(Err(_)));
             std::future::ready(next)
         })
@@ -59,8 +59,8 @@ struct Window {
 
 impl Window {
     /// Takes the next chunk, or the body's end, and returns what can be passed on.
-    fn pass(&mut self, chunk: Option<Bytes>) -> Bytes {
-        self.bytes.extend_from_slice(chunk.as_deref().unwrap_or_default());
+    fn pass(&mut self, chunk: Option<&[u8]>) -> Bytes {
+        self.bytes.extend_from_slice(chunk.unwrap_or_default());
         let reach = self.mask.0.max_pattern_len().saturating_sub(1);
         // Holding back only what begins a secret would let a sandbox guess it, a byte at a time.
         let last_line = self.bytes.iter().rev().take(reach).take_while(|byte| **byte != b'\n');
@@ -86,7 +86,7 @@ mod tests {
 
     #[test]
     fn how_much_is_held_back_says_nothing_of_the_secret() {
-        let passed = |text: &'static str| window(&["secret-value"]).pass(Some(text.into()));
+        let passed = |text: &'static str| window(&["secret-value"]).pass(Some(text.as_bytes()));
         assert_eq!(passed("a long line, secre").len(), passed("a long line, other").len());
         assert_eq!(passed("data: SECRET-value\n\n"), "data: ************\n\n");
     }
@@ -98,7 +98,7 @@ mod tests {
         fn a_body_is_masked_alike_however_it_is_cut(chunks in prop::collection::vec("[ab\n]{0,6}", 0..12)) {
             let mut window = window(&["abab", "bba", "aaaaab"]);
             let whole = window.mask.over(chunks.concat().as_bytes());
-            let chunks = chunks.into_iter().map(|chunk| Some(chunk.into())).chain([None]);
+            let chunks = chunks.iter().map(|chunk| Some(chunk.as_bytes())).chain([None]);
             let passed: Vec<u8> = chunks.flat_map(|chunk| window.pass(chunk)).collect();
             prop_assert_eq!(passed, whole);
         }

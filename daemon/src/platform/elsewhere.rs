@@ -13,7 +13,7 @@ use tokio::net::UnixStream;
 pub(crate) const NOEXEC: StatVfsMountFlags = StatVfsMountFlags::empty();
 pub(crate) const OWN_DESCRIPTORS: &str = "/dev/fd";
 /// macOS reports no hard limit, and yet may refuse more than this.
-pub(crate) const MOST_OPEN_FILES: libc::rlim_t = 10_240;
+pub(crate) const MOST_OPEN_FILES: Option<libc::rlim_t> = Some(10_240);
 
 pub(crate) fn open_own_program() -> io::Result<File> {
     File::open(std::env::current_exe()?)

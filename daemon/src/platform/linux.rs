@@ -13,7 +13,7 @@ use tokio::net::UnixStream;
 
 pub(crate) const NOEXEC: StatVfsMountFlags = StatVfsMountFlags::NOEXEC;
 pub(crate) const OWN_DESCRIPTORS: &str = "/proc/self/fd";
-pub(crate) const MOST_OPEN_FILES: libc::rlim_t = libc::RLIM_INFINITY;
+pub(crate) const MOST_OPEN_FILES: Option<libc::rlim_t> = None;
 
 /// Even if an upgrade has replaced its file.
 pub(crate) fn open_own_program() -> io::Result<File> {

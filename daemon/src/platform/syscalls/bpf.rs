@@ -159,7 +159,8 @@ fn check(test: &Test, otherwise: Instruction) -> Vec<Instruction> {
     program
 }
 
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(test)]
+#[cfg(target_os = "linux")]
 pub(super) mod tests {
     use super::*;
 

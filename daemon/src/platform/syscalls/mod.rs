@@ -140,7 +140,8 @@ pub(crate) fn container_profile() -> String {
     profile.to_string()
 }
 
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(test)]
+#[cfg(target_os = "linux")]
 mod tests {
     use super::bpf::tests::{ALARM, ALLOWED, evaluate, failing};
     use super::*;
