@@ -27,6 +27,10 @@ pub(crate) fn signal_name(number: i32) -> Option<&'static str> {
 
 pub(crate) fn return_large_blocks() {}
 
+pub(crate) fn detach_mount(_: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
 pub(crate) fn namespace_ids(_: u32) -> Vec<u32> {
     Vec::new()
 }

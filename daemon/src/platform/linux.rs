@@ -7,6 +7,7 @@ use std::path::Path;
 
 use nix::sys::signal::Signal;
 use rustix::fs::StatVfsMountFlags;
+use rustix::mount::{UnmountFlags, unmount};
 use rustix::net::{AddressFamily, sockopt};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::net::UnixStream;
@@ -35,6 +36,10 @@ pub(crate) fn return_large_blocks() {
 /// The name of a signal that a sandbox got.
 pub(crate) fn signal_name(number: i32) -> Option<&'static str> {
     Signal::try_from(number).ok().map(Signal::as_str)
+}
+
+pub(crate) fn detach_mount(folder: &Path) -> io::Result<()> {
+    Ok(unmount(folder, UnmountFlags::DETACH)?)
 }
 
 /// A process's id in each of its PID namespaces, from ours inward. A pidfd tells them even where

@@ -11,8 +11,8 @@ mod system;
 use emberd_proto::api::Failure;
 
 pub(crate) use self::system::{
-    MOST_OPEN_FILES, NOEXEC, OWN_DESCRIPTORS, is_marked, listener_family, namespace_ids,
-    open_own_program, other_groups, return_large_blocks, signal_name,
+    MOST_OPEN_FILES, NOEXEC, OWN_DESCRIPTORS, detach_mount, is_marked, listener_family,
+    namespace_ids, open_own_program, other_groups, return_large_blocks, signal_name,
 };
 
 pub(crate) const IS_LINUX: bool = cfg!(target_os = "linux");

@@ -9,10 +9,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use emberd_proto::api::Failure;
 use emberd_proto::link::{Mount, SANDBOX_ID, paths};
-use rustix::mount::{UnmountFlags, unmount};
 use tokio::process::Command;
 
 use super::read_only;
+use crate::platform;
 
 /// A new, empty workspace. It is mounted on the host until this is dropped.
 pub struct WorkspaceDisk {
@@ -64,7 +64,7 @@ impl WorkspaceDisk {
 impl Drop for WorkspaceDisk {
     fn drop(&mut self) {
         // Each fails where an earlier step did not get that far.
-        let _ = unmount(&self.folder, UnmountFlags::DETACH);
+        let _ = platform::detach_mount(&self.folder);
         let _ = fs::remove_dir(&self.folder);
         let _ = fs::remove_file(self.folder.with_extension("img"));
     }
