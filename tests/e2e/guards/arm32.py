@@ -31,4 +31,6 @@ try:
 except OSError as error:
     print(errno.errorcode[error.errno])
 else:
-    print({signal.SIGTRAP: "answered", signal.SIGILL: "ENOSYS"}[ended_by])
+    # An engine's filter kills the program, where emberd's only refuses the call.
+    endings = {signal.SIGTRAP: "answered", signal.SIGILL: "refused", signal.SIGSYS: "refused"}
+    print(endings[ended_by])

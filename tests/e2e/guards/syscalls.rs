@@ -183,5 +183,5 @@ fn foreign_abis_are_refused(rig: &Rig) {
         return skip("this machine runs no 32-bit programs");
     }
     assert_eq!(unconfined.ok(), "answered\n");
-    assert_eq!(rig.run(script).ok(), "ENOSYS\n");
+    assert_eq!(rig.run(script).ok(), "refused\n");
 }
