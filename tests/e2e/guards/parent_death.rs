@@ -24,7 +24,8 @@ struct Scene {
 impl Scene {
     fn new(rig: &Rig) -> Self {
         let home = rig.home().set("EMBERD_POOL_SIZE", "3").set("EMBERD_POOL_THAWED", "1");
-        let daemon = home.set("EMBERD_POOL_PAUSE_AFTER", "0.05").serve();
+        let home = home.set("EMBERD_POOL_PAUSE_AFTER", "0.05");
+        let daemon = home.set("EMBERD_DRAIN_TIMEOUT", "1").serve();
         let name = host::unique_name();
         let code = format!(
             r"
