@@ -15,8 +15,6 @@ use tokio::time::timeout;
 
 use super::outbox::Outbox;
 
-/// Most programs print less. Whole chunks would have the heap grow and shrink for each cell.
-const FIRST_READ: usize = 4 << 10;
 /// A read with this many lines shows a program that prints faster than they can be sent singly.
 const MANY_LINES: usize = 4;
 /// How long such a program's lines are left to collect in the pipe.
@@ -39,7 +37,7 @@ impl OutputPipe {
         mut ended: watch::Receiver<bool>,
     ) -> Result<()> {
         let mut is_open = true;
-        let mut chunk = Vec::with_capacity(FIRST_READ);
+        let mut chunk = Vec::with_capacity(CHUNK);
         while let Some(pipe) = &mut self.0 {
             tokio::select! {
                 biased;
@@ -52,9 +50,7 @@ impl OutputPipe {
             if chunk.len() < CHUNK / 4 && chunk.split(|&it| it == b'\n').nth(MANY_LINES).is_some() {
                 self.wait_for_batch(&mut ended).await?;
             }
-            let was_full = chunk.len() == chunk.capacity();
             chunk.clear();
-            chunk.reserve_exact(if was_full { CHUNK } else { 0 });
         }
         // The user can enlarge a pipe, but only up to a megabyte or so.
         let waiting = rustix::io::ioctl_fionread(&*self).unwrap_or(0);
