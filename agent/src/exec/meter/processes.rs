@@ -44,6 +44,25 @@ impl Memory {
             shared: kib("Pss_Shmem:", "RssShmem:").unwrap_or(0),
         }
     }
+
+    /// Adds up each process's share, given what it has resident once all shares have been read.
+    /// One that ends meanwhile leaves its pages to those read after it, and lowers the shares of
+    /// those read before. So it counts for nothing, and the total is no less than the largest.
+    fn total(processes: impl Iterator<Item = (Self, Self)>) -> Self {
+        let (mut sum, mut largest) = (Self::default(), Self::default());
+        for (share, resident) in processes {
+            sum = sum.combine(share.combine(resident, u64::min), u64::saturating_add);
+            largest = largest.combine(resident, u64::max);
+        }
+        sum.combine(largest, u64::max)
+    }
+
+    fn combine(self, other: Self, how: fn(u64, u64) -> u64) -> Self {
+        Self {
+            anonymous: how(self.anonymous, other.anonymous),
+            shared: how(self.shared, other.shared),
+        }
+    }
 }
 
 fn run_time(schedstat: &File) -> Option<Duration> {
@@ -122,19 +141,10 @@ impl Processes {
                 (pids.len() > 1).then(|| self.proc.read(&format!("{folder}/smaps_rollup")));
             shares.push((pid, Memory::parse(&status, &rollup.flatten().unwrap_or_default())));
         }
-        let (mut anonymous, mut shared) = (0, 0);
-        for (pid, share) in shares {
-            // One that has let go of its pages meanwhile has left its share to those read after it.
-            let most = match pids.len() {
-                1 => share,
-                _ => self
-                    .living_thread(pid)
-                    .map(|(_, it)| Memory::parse(&it, ""))
-                    .unwrap_or_default(),
-            };
-            anonymous += share.anonymous.min(most.anonymous);
-            shared += share.shared.min(most.shared);
-        }
+        let Memory { anonymous, shared } = Memory::total(shares.into_iter().map(|(pid, share)| {
+            let resident = || self.living_thread(pid).map(|(_, it)| Memory::parse(&it, ""));
+            (share, if pids.len() == 1 { share } else { resident().unwrap_or_default() })
+        }));
         self.seen = seen;
         self.claimed_ticks = self.claimed_ticks.max(claimed);
         let own = (anonymous * KIB).saturating_sub(self.inherited_bytes);
@@ -154,5 +164,22 @@ impl Processes {
         let all = Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second());
         let runner = self.runner_clock.as_ref();
         all.max(runner.and_then(|(file, start)| run_time(file)?.checked_sub(*start)).unwrap_or(all))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Memory;
+
+    fn total(processes: &[(u64, u64)]) -> u64 {
+        let memory = |anonymous| Memory { anonymous, shared: 0 };
+        Memory::total(processes.iter().map(|it| (memory(it.0), memory(it.1)))).anonymous
+    }
+
+    #[test]
+    fn forks_that_end_during_a_survey_neither_add_memory_nor_hide_it() {
+        assert_eq!(total(&[(40, 120), (40, 0), (60, 120)]), 120);
+        assert_eq!(total(&[(40, 120), (40, 0), (40, 0)]), 120);
+        assert_eq!(total(&[(100, 120), (100, 120)]), 200);
     }
 }
