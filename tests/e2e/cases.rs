@@ -52,17 +52,14 @@ pub(crate) struct Expected {
 
 impl Case {
     fn faults(&self, daemon: &Daemon) -> Vec<String> {
-        // Under `never` no two runs have a template in common, and each pays for its preloads.
-        let distinct =
-            self.distinct.map(|count| if daemon.status().reuse == "never" { 2 } else { count });
-        let runs = (0..distinct.unwrap_or(1)).map(|_| daemon.try_run(self.run.script()));
+        let runs = (0..self.distinct.unwrap_or(1)).map(|_| daemon.try_run(self.run.script()));
         let runs: Vec<Ran> = match runs.collect() {
             Ok(runs) => runs,
             Err(failure) => return vec![format!("{failure:?}")],
         };
         let mut faults: Vec<String> =
             runs.iter().filter_map(|ran| self.expect.fault(ran)).collect();
-        if let Some(count) = distinct {
+        if let Some(count) = self.distinct {
             let words: Vec<&str> =
                 runs.iter().flat_map(|ran| ran.stdout.split_whitespace()).collect();
             if words.iter().collect::<BTreeSet<_>>().len() < words.len().max(count) {
