@@ -87,7 +87,8 @@ if pid == 0:
 def until(text, seen=b""):
     while text not in seen: seen += os.read(terminal, 999)
 until(b"$ ")
-os.write(terminal, b"stty size; sleep 80\r"), until(b"33 99")
+# One job, since bash mishandles a Ctrl-C that comes between two.
+os.write(terminal, b"sh -c 'stty size; exec sleep 80'\r"), until(b"33 99")
 os.write(terminal, b"\x03"), until(b"$ ")
 os.write(terminal, b"exit 6\r")
 sys.exit(os.waitpid(pid, 0)[1] >> 8)
