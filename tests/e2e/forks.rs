@@ -25,11 +25,11 @@ fn fork_snapshot(session: &Session, name: &str) -> Result<Session, Failure> {
     Ok(try_fork(session, fork)?.remove(0))
 }
 
-fn snapshot(session: &Session, name: &str) -> Result<SnapshotInfo, Failure> {
+pub(crate) fn snapshot(session: &Session, name: &str) -> Result<SnapshotInfo, Failure> {
     let create = |id| CreateSnapshot { id, name: name.into(), ..CreateSnapshot::default() };
     Ok(session.call(create, b"")?.0)
 }
 
-fn restore(session: &Session, name: &str) -> Result<(), Failure> {
+pub(crate) fn restore(session: &Session, name: &str) -> Result<(), Failure> {
     session.call(|id| Restore { id, name: name.into() }, b"").map(drop)
 }

@@ -11,10 +11,12 @@ use emberd_testkit::{Daemon, Home, Rig, eventually, host, in_modes};
 
 use crate::certificates::{Authority, Pair};
 use crate::environments::{home, publish, version};
+use crate::forks::{restore, snapshot};
 
 in_modes!([docker = DockerRecycle, docker_never = DockerNever]:
     runs_sessions_and_packages_work_and_leave_only_the_packages,
 );
+in_modes!([docker_never = DockerNever]: a_restore_takes_a_packages_programs_off_the_path);
 in_modes!([docker = DockerRecycle]:
     it_is_recognised_over_tls_and_holds_no_log,
     what_needs_the_daemons_host_is_refused,
@@ -63,6 +65,20 @@ fn runs_sessions_and_packages_work_and_leave_only_the_packages(rig: &Rig) {
     }
     daemon.kill(Signal::SIGTERM);
     assert_eq!(daemon.containers(), []);
+}
+
+fn a_restore_takes_a_packages_programs_off_the_path(rig: &Rig) {
+    let home = home(rig).set("EMBERD_REMOTE_ENGINE", "true");
+    publish(&home, "alpha-1.0", "", &[]);
+    let daemon = home.serve();
+    let session = daemon.session("default");
+    session.run("%pip install \"none ; python_version < '3'\"").ok();
+    snapshot(&session, "no-programs").unwrap();
+    session.run("%pip install alpha").ok();
+    assert_eq!(session.sh("alpha"), "1.0\n");
+    restore(&session, "no-programs").unwrap();
+    // The C library's search gives up at a link that loops.
+    assert_eq!(session.sh("command -v alpha || env echo gone"), "gone\n");
 }
 
 fn it_is_recognised_over_tls_and_holds_no_log(rig: &Rig) {

@@ -43,7 +43,9 @@ impl EnvironmentMounts {
         let mounts = Self { base, own_folder, store, attached: Mutex::default() };
         if let Some(folder) = mounts.links() {
             tree::make_folder(&folder)?;
-            mounts.base.as_ref().map_or(Ok(()), |base| point(&folder, base, Path::new(BASE)))?;
+            if mounts.base.is_some() {
+                point(&folder, Path::new(BASE))?;
+            }
         }
         Ok(mounts)
     }
@@ -113,7 +115,7 @@ fn replace_copy(folder: &Path, old: Option<&Environment>, new: &Environment) -> 
     let copy = folder.join(new.id());
     let _ = fs::remove_dir_all(&copy);
     tree::link(new.path(), &copy)?;
-    point(folder, new, Path::new(new.id()))?;
+    point(folder, Path::new(new.id()))?;
     if let Some(old) = old.map(|old| folder.join(old.id())).filter(|old| old.exists()) {
         fs::remove_dir_all(&old)?;
         // A loaded module may have resolved its own path.
@@ -122,16 +124,13 @@ fn replace_copy(folder: &Path, old: Option<&Environment>, new: &Environment) -> 
     Ok(())
 }
 
-/// Points the links in `folder` at `environment`, which the container sees as `seen`.
-fn point(folder: &Path, environment: &Environment, seen: &Path) -> io::Result<()> {
+/// Points the links in `folder` at the environment that the container sees as `seen`. One for a part
+/// that it lacks dangles. Removing it would leave the old link in a remote engine's copy.
+fn point(folder: &Path, seen: &Path) -> io::Result<()> {
     let new = folder.join("new");
     for part in PARTS {
-        if environment.path().join(part).exists() {
-            std::os::unix::fs::symlink(seen.join(part), &new)?;
-            fs::rename(&new, folder.join(part))?;
-        } else {
-            let _ = fs::remove_file(folder.join(part));
-        }
+        std::os::unix::fs::symlink(seen.join(part), &new)?;
+        fs::rename(&new, folder.join(part))?;
     }
     Ok(())
 }
