@@ -10,6 +10,7 @@ here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 repo=$(cd "$here/../.." && pwd)
 target=${CARGO_TARGET_DIR:-$repo/target}
 suite=${VM_SUITE:-trixie}
+qemu_options=()
 PATH=$PATH:/usr/sbin:/sbin
 
 die() {
@@ -33,7 +34,7 @@ boot() {
     # One processor: with two, emulation can crash a kernel that is patching its own code.
     timeout --foreground 7200 qemu-system-x86_64 \
         -accel "${VM_ACCEL:-tcg}" -cpu max,la57=off -smp 1 -m 3G -nodefaults -display none -no-reboot \
-        -nic "${3:-none}" -pidfile "$work/qemu.pid" \
+        -nic "${3:-none}" -pidfile "$work/qemu.pid" "${qemu_options[@]}" \
         -kernel "$1/vmlinuz" -initrd "$1/initrd.img" \
         -append 'root=/dev/vda rw console=ttyS0 panic=-1 mitigations=off systemd.unit=payload.service' \
         -drive "file=$1/disk.img,format=raw,if=virtio,cache=unsafe,$2" \
