@@ -26,5 +26,6 @@ fn main() -> anyhow::Result<()> {
     // Everything that forks comes first, while this process has never held a user's bytes.
     let started = Container::start(setup, &daemon);
     daemon.reply(&started.as_ref().map(|it| it.greeting.clone()).map_err(Clone::clone))?;
+    confine::sys::keep_freed_buffers();
     server::serve(started?, daemon)
 }

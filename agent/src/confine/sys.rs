@@ -62,6 +62,17 @@ pub(crate) fn block_all_signals() {
     }
 }
 
+/// Keeps freed buffers for the next request. By default glibc returns them to the kernel at once, and
+/// each chunk of a stream then costs its page faults again.
+pub(crate) fn keep_freed_buffers() {
+    // SAFETY: it takes only numbers.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
+    }
+}
+
 /// Gives the heap's free pages back to the kernel.
 pub(crate) fn trim_heap() {
     // SAFETY: it touches only memory that the allocator holds as free.
