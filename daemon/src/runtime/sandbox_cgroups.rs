@@ -126,6 +126,12 @@ impl SandboxCgroups {
         cgroup.set_limits(SandboxLimits::default().hard(self.usual, HEADROOM))
     }
 
+    /// Before it moves a process between cgroups, the kernel waits 10 to 30 ms for an RCU grace period,
+    /// unless it has just moved another. This begins that wait while a runner is still being made.
+    pub fn expect_runner() {
+        spawn_blocking(cgroup::rejoin_own);
+    }
+
     /// Answers the agent of the container whose cgroup has the process `member`.
     pub async fn admit_runners(self: Arc<Self>, member: u32, channel: Channel<ToAgent, FromAgent>) {
         let (sender, mut receiver) = channel;

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::container::Container;
 use super::stopwatch::Stopwatch;
-use crate::runtime::SandboxLimits;
+use crate::runtime::{SandboxCgroups, SandboxLimits};
 use crate::telemetry::Incidents;
 
 pub struct Sandbox {
@@ -110,6 +110,13 @@ impl Sandbox {
         }
         work.finish();
         Ok(())
+    }
+
+    /// Says that it will soon get a new interpreter, which then starts sooner.
+    pub fn expect_runner(&self) {
+        if self.container.sandbox_cgroups.is_some() {
+            SandboxCgroups::expect_runner();
+        }
     }
 
     /// Pauses or resumes the user's code.

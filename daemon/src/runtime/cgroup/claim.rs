@@ -40,8 +40,17 @@ fn is_v2() -> bool {
 
 /// The processes in the cgroup of `pid`.
 pub(in crate::runtime) fn peers_of(pid: u32) -> Result<Vec<u32>> {
-    let folder = folder_of(&pid.to_string(), if is_v2() { "" } else { "pids" })?;
-    Ok(fs::read_to_string(folder.join("cgroup.procs"))?.lines().flat_map(str::parse).collect())
+    let list = process_list(&pid.to_string())?;
+    Ok(fs::read_to_string(list)?.lines().flat_map(str::parse).collect())
+}
+
+/// Moves the daemon to the cgroup that it is in, which changes nothing.
+pub(in crate::runtime) fn rejoin_own() -> Result<()> {
+    Ok(fs::write(process_list("self")?, "0")?)
+}
+
+fn process_list(process: &str) -> Result<PathBuf> {
+    Ok(folder_of(process, if is_v2() { "" } else { "pids" })?.join("cgroup.procs"))
 }
 
 fn own(controller: &str) -> Result<PathBuf> {

@@ -16,7 +16,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::claim::{claim, peers_of};
+pub(super) use self::claim::{claim, peers_of, rejoin_own};
 use super::daemon_dir::DaemonDir;
 use super::{CgroupLimits, read_only};
 

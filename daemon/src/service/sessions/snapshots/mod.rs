@@ -88,6 +88,7 @@ impl Service {
         // From here on a client that leaves changes nothing: half a restore is of no use to anyone.
         let cancel = CancellationToken::new();
         let restore = async {
+            in_use.sandbox.handle().expect_runner();
             self.order(&in_use, WorkspaceOperation::KillEverything, &cancel).await?;
             let _installing = in_use.sandbox.installing.lock().await;
             self.load(image, Target { in_use: &in_use, reseeds: false }, &cancel).await
