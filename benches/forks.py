@@ -1,6 +1,6 @@
 """Times snapshots, restores and forks of a `data` session, each against a daemon of its own.
 
-    cargo build --release && python3 benches/forks.py target/release/emberd
+    cargo build --profile dist && python3 benches/forks.py target/dist/emberd
 
 It checks every answer, and exits with 1 where a fork or a restore of 10 MB misses its target.
 Shared containers need root.

@@ -8,7 +8,7 @@
 //! |---|---|
 //! | `BENCH_PROGRAMS` | `HumanEval.jsonl.gz`, or a file in its format. Without it no real program is measured |
 //! | `BENCH_STEP` | 4 takes every fourth of those programs |
-//! | `BENCH_EMBERD` | The binary to measure, in place of a release build |
+//! | `BENCH_EMBERD` | The binary to measure, in place of a `dist` build |
 //! | `BENCH_SETTINGS` | Settings for each daemon, such as `EMBERD_POOL_SIZE=8 EMBERD_REUSE=share` |
 //! | `BENCH_PYTHON` | The interpreter of the embedded runtime and the baselines |
 

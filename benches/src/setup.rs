@@ -49,9 +49,9 @@ impl Setup {
         let programs = path("BENCH_PROGRAMS").map(|path| programs(&path)).transpose()?;
         let target = path("CARGO_TARGET_DIR").unwrap_or(repository().join("target"));
         if path("BENCH_EMBERD").is_none() {
-            run(Command::new("cargo").args(["build", "--release", "--package", "emberd"]))?;
+            run(Command::new("cargo").args(["build", "--profile=dist", "--package=emberd"]))?;
         }
-        let binary = path::absolute(path("BENCH_EMBERD").unwrap_or(target.join("release/emberd")))?;
+        let binary = path::absolute(path("BENCH_EMBERD").unwrap_or(target.join("dist/emberd")))?;
         ensure!(binary.is_file(), "there is no {}", binary.display());
         let python = env::var_os("BENCH_PYTHON").map_or("/usr/bin/python3".into(), PathBuf::from);
         let packages = target.join("bench-venv");
