@@ -23,6 +23,7 @@ fn main() -> io::Result<()> {
         "agent/Cargo.toml",
         "proto/src",
         "Cargo.lock",
+        "Cargo.toml",
     ] {
         println!("cargo::rerun-if-changed=../{input}");
     }
