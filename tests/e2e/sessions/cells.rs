@@ -60,7 +60,9 @@ fn going_over_the_memory_limit_is_reported_truthfully(rig: &Rig) {
     assert_eq!(cell.state, State::Lost);
     assert_eq!(session.eval("'time' in dir()"), "False");
 
-    let when_interrupted = format!("try: {SLEEPS}\nexcept KeyboardInterrupt: {greedy}");
+    // On a busy machine the second interrupt would come before the memory is full.
+    let deaf = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)";
+    let when_interrupted = format!("try: {SLEEPS}\nexcept KeyboardInterrupt: {deaf}; {greedy}");
     let cell = session.start(&when_interrupted).once_it_prints().cancel();
     assert_eq!((cell.outcome.status, cell.state), (Status::Cancelled, State::Lost));
     let hit = LimitHit { limit: Limit::Memory, value: 64 << 20 };
